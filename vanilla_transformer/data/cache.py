@@ -1,0 +1,58 @@
+"""Results kept on disk for the next run, named after everything they were made from."""
+
+import functools
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import xxhash
+from tqdm.auto import tqdm
+
+from vanilla_transformer.errors import UserError
+
+PAIRS = pa.schema({"source": pa.string(), "target": pa.string()})
+
+
+def cached_file(kind: str, inputs: object, write: Callable[[Path], None]) -> Path:
+    """The file that `write` makes from `inputs`. It is written only if missing, and appears whole or not at all."""
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "vanilla_transformer"
+    path = folder / f"{kind}-{xxhash.xxh3_128_hexdigest(ascii((inputs, _code_digest())).encode())}"
+    if path.exists():
+        return path
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            write(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache in {folder} ({error.strerror or error}): "
+            "make room there, or set HF_DATASETS_CACHE to another folder."
+        ) from error
+    return path
+
+
+def write_batches(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    """Write a file that `Dataset.from_file` maps from disk, so that it need not fit in memory."""
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for batch in batches:
+            if len(batch):
+                writer.write_batch(batch)
+
+
+def progress_bar(description: str, total: int | None = None) -> tqdm:
+    """Counts pairs on standard error, once a job has lasted long enough to need it."""
+    hidden = datasets.are_progress_bars_disabled()
+    return tqdm(desc=description, total=total, unit=" pairs", unit_scale=True, delay=2, disable=hidden)
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Part of every name, so that a release which reads or tokenizes differently reuses nothing."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
