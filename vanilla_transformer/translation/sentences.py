@@ -1,0 +1,131 @@
+"""Takes a text apart into sentences and the layout around them, and puts translations back in their place.
+
+A model trained on single sentences drops whatever follows the first one, and knows nothing of layout.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import sentencex
+
+from vanilla_transformer.errors import UserError
+
+# The splitter takes quadratic time on some texts, so it sees a long line through a moving window.
+# Boundaries within the margin of the window's edge are decided by the neighbouring window.
+WINDOW, MARGIN = 1000, 100
+
+CJK = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"  # with their punctuation
+CJK_CHARACTER = re.compile(f"[{CJK}]")
+LETTER_OR_CJK = re.compile(rf"[^\W\d_]|[{CJK}]")
+LETTER = re.compile(r"[^\W\d_]")
+LETTER_OR_DIGIT = re.compile(r"[^\W_]")
+POSSIBLE_ENDING = re.compile(r"""[^ a-zA-Z\w,'"-]""")
+GERMAN_ORDINAL = re.compile(r"(?i)(,|\b(am|im|vom|zu[mr]|das|die|de[mnrs]|und|bis)) \d{1,3}\. $")
+QUOTE_OR_BRACKET = re.compile(r"""["“”„‘’‚«»‹›「」『』()（）\[\]]|(?<!\w)'|'(?!\w)""")
+
+
+@dataclass(slots=True)
+class SplitText:
+    """The text is `kept[0] + sentences[0] + kept[1] + ... + sentences[-1] + kept[-1]`."""
+
+    sentences: list[str]
+    kept: list[str]
+    line_numbers: list[int]  # of each sentence, from 1
+
+    def join(self, translations: Sequence[str]) -> str:
+        """The text with each sentence replaced by its translation, on the same line."""
+        parts = [self.kept[0]]
+        for number, (translation, gap) in enumerate(zip(translations, self.kept[1:], strict=True), start=1):
+            if number < len(translations) and "\n" not in gap:
+                gap = _respace(gap, translation)
+            parts += [translation.replace("\n", " "), gap]
+        return "".join(parts)
+
+
+def split_text(text: str, language: str | None = None, *, split_sentences: bool = True) -> SplitText:
+    """Find what to translate in `text`. Only a line feed ends a line.
+
+    `language` ("de", "pt-BR") selects the abbreviations to expect; English ones are the default.
+    Without `split_sentences`, every line is one segment.
+    """
+    split = SplitText([], [], [])
+    line_start = kept_start = 0
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            spans = _spans(line, _primary_language(language), split_sentences)
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"Line {number} is not valid Unicode: decode it with its real encoding."
+            ) from error
+        for start, end in spans:
+            split.kept.append(text[kept_start : line_start + start])
+            split.sentences.append(line[start:end])
+            split.line_numbers.append(number)
+            kept_start = line_start + end
+        line_start += len(line) + 1
+    split.kept.append(text[kept_start:])
+    return split
+
+
+def _spans(line: str, language: str, split_sentences: bool) -> list[tuple[int, int]]:
+    """Where each sentence starts and ends, without the spaces around it."""
+    if not LETTER_OR_DIGIT.search(line):
+        return []
+    # Most lines are one sentence, and have no word after their first possible ending.
+    ending = POSSIBLE_ENDING.search(line)
+    cuts = _cuts(line, language) if split_sentences and ending and LETTER.search(line, ending.end()) else []
+    if not cuts or not LETTER.search(line):
+        return [(len(line) - len(line.lstrip()), len(line.rstrip()))]
+    spans = []
+    for start, end in pairwise([0, *cuts, len(line)]):
+        piece = line[start:end]
+        if LETTER.search(piece):  # a list's "1." or a stray "..." is kept as it is
+            spans.append((end - len(piece.lstrip()), start + len(piece.rstrip())))
+    return spans
+
+
+def _cuts(line: str, language: str) -> list[int]:
+    """The positions inside `line` at which a new sentence starts."""
+    cuts = _boundaries(line, language)
+    # The splitter never cuts inside quotes or brackets, which can hold a whole paragraph: ask again
+    # with those marks hidden.
+    hidden, marks = QUOTE_OR_BRACKET.subn("x", line)
+    if marks:
+        inner = [cut for cut in _boundaries(hidden, language) if hidden[cut] == line[cut]]
+        cuts = sorted({*cuts, *inner})
+    return [cut for cut in cuts if not _is_false_ending(line, cut, language)]
+
+
+def _is_false_ending(line: str, cut: int, language: str) -> bool:
+    """Two kinds of full stop that the splitter takes for endings: "System.IO" and "am 10. Mai"."""
+    around = line[cut - 1 : cut + 1]
+    if around.isascii() and around.split() == [around]:
+        return True
+    return language == "de" and bool(GERMAN_ORDINAL.search(line, max(0, cut - 12), cut))
+
+
+def _boundaries(line: str, language: str) -> list[int]:
+    boundaries = []
+    for start in range(0, len(line), WINDOW):
+        left = max(0, start - MARGIN)
+        sentences = sentencex.segment(language, line[left : start + WINDOW + MARGIN])
+        if len(sentences) > 1:
+            ends = accumulate(map(len, sentences[:-1]), initial=left)
+            boundaries += [end for end in ends if start < end <= min(start + WINDOW, len(line) - 1)]
+    return boundaries
+
+
+@functools.cache
+def _primary_language(language: str | None) -> str:
+    return re.split("[-_]", language or "en")[0].lower()
+
+
+def _respace(gap: str, translation: str) -> str:
+    """What goes between two sentences of a line: Chinese and Japanese put no space there, others need one."""
+    last = LETTER_OR_CJK.search(translation[::-1])
+    if last and CJK_CHARACTER.match(last[0]):
+        return gap if gap.strip(" ") else ""
+    return gap if gap[-1:].isspace() else gap + " "
