@@ -1,1 +1,48 @@
-"""The Transformer of "Attention Is All You Need" as a Hugging Face model."""
+"""The Transformer of "Attention Is All You Need" as a Hugging Face model.
+
+Importing the package registers the model with transformers' Auto classes.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
+
+from .errors import UserError
+from .model.configuration import VanillaTransformerConfig
+from .model.embedding import sinusoidal_table
+from .model.modeling import VanillaTransformerForConditionalGeneration, VanillaTransformerModel
+
+# Imported on first use, as they bring in datasets, sacreBLEU, Numba or matplotlib.
+_LAZY_NAMES = {
+    "read_corpus": "data.corpus",
+    "Translator": "translation.translator",
+    "evaluate": "translation.metrics",
+    "train": "training.run",
+    "run_demo": "training.demo",
+    "average_checkpoints": "training.averaging",
+}
+
+__all__ = [
+    "UserError",
+    "VanillaTransformerConfig",
+    "VanillaTransformerForConditionalGeneration",
+    "VanillaTransformerModel",
+    "sinusoidal_table",
+    *_LAZY_NAMES,
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
+
+
+AutoConfig.register(VanillaTransformerConfig.model_type, VanillaTransformerConfig)
+AutoModel.register(VanillaTransformerConfig, VanillaTransformerModel)
+AutoModelForSeq2SeqLM.register(VanillaTransformerConfig, VanillaTransformerForConditionalGeneration)
+# Saving copies model/ into the checkpoint, which then also loads where the package is not installed.
+VanillaTransformerConfig.register_for_auto_class()
+VanillaTransformerModel.register_for_auto_class("AutoModel")
+VanillaTransformerForConditionalGeneration.register_for_auto_class("AutoModelForSeq2SeqLM")

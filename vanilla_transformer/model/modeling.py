@@ -1,0 +1,208 @@
+"""The Hugging Face classes. The formulas are in transformer.py and the files that it imports."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import EncoderDecoderCache, PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput, Seq2SeqModelOutput
+from transformers.utils import can_return_tuple
+
+from .caches import CACHE_NAME
+from .configuration import VanillaTransformerConfig
+from .embedding import LearnedPositions
+from .generation import TranslationMixin
+from .loss import IGNORED, projected_loss, smoothed_loss
+from .scope import Layout, padding_mask
+from .settings import paper_generation_config
+from .shortcuts import is_traced
+from .stacks import Decoder, Encoder
+
+
+class VanillaTransformerPreTrainedModel(PreTrainedModel):
+    config_class = VanillaTransformerConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+    _no_split_modules = ["EncoderLayer", "DecoderLayer"]
+    _skip_keys_device_placement = ["cache", "past_key_values"]
+
+    def _init_weights(self, module: nn.Module) -> None:
+        # The paper names no scheme. Half of Xavier's scale starts each sublayer small beside its
+        # residual, which keeps a post-norm stack stable.
+        if isinstance(module, LearnedPositions):
+            init.normal_(module.weight, std=0.5)
+        elif isinstance(module, nn.Embedding):
+            init.normal_(module.weight, std=0.5 * self.config.d_model**-0.5)
+        elif isinstance(module, nn.Linear):
+            init.xavier_uniform_(module.weight, gain=0.5)
+        elif isinstance(module, nn.LayerNorm):
+            init.ones_(module.weight)
+        if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
+            init.zeros_(module.bias)
+
+
+class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
+    """The encoder and the decoder, without the last linear."""
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        config.check()
+        super().__init__(config)
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+        if config.target_vocab_size is None:
+            self._tied_weights_keys = {"decoder.embed_tokens.weight": "encoder.embed_tokens.weight"}
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.encoder.embed_tokens
+
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+        self.encoder.embed_tokens = embeddings
+        if self.config.target_vocab_size is None and self.config.tie_word_embeddings:
+            self.decoder.embed_tokens = embeddings
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: BaseModelOutput | tuple | None = None,
+        cache: EncoderDecoderCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: EncoderDecoderCache | None = None,
+        **options: Any,
+    ) -> Seq2SeqModelOutput:
+        options["return_dict"] = True
+        if attention_mask is None and input_ids is not None:
+            attention_mask = padding_mask(input_ids, self.config.pad_token_id)
+        encoded: Any = encoder_outputs
+        if encoded is None:
+            encoded = self.encoder(input_ids, attention_mask, inputs_embeds, **options)
+        elif not isinstance(encoded, BaseModelOutput):
+            encoded = BaseModelOutput(*encoded)
+        decoded = self.decoder(
+            input_ids=decoder_input_ids,
+            attention_mask=decoder_attention_mask,
+            encoder_hidden_states=encoded.last_hidden_state,
+            encoder_attention_mask=attention_mask,
+            cache=past_key_values if cache is None else cache,
+            inputs_embeds=decoder_inputs_embeds,
+            use_cache=use_cache,
+            **options,
+        )
+        return Seq2SeqModelOutput(
+            last_hidden_state=decoded.last_hidden_state,
+            decoder_hidden_states=decoded.hidden_states,
+            decoder_attentions=decoded.attentions,
+            cross_attentions=decoded.cross_attentions,
+            encoder_last_hidden_state=encoded.last_hidden_state,
+            encoder_hidden_states=encoded.hidden_states,
+            encoder_attentions=encoded.attentions,
+            **{CACHE_NAME: getattr(decoded, CACHE_NAME)},
+        )
+
+
+class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedModel, TranslationMixin):
+    """The whole of Figure 1. One matrix serves both embeddings and the last linear (section 3.4)."""
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        super().__init__(config)
+        self.model = VanillaTransformerModel(config)
+        self.lm_head = nn.Linear(config.d_model, config.output_vocab_size, bias=config.output_bias)
+        owner = "encoder" if config.target_vocab_size is None else "decoder"
+        self._tied_weights_keys = {"lm_head.weight": f"model.{owner}.embed_tokens.weight"}
+        self.generation_config = paper_generation_config(config)
+        self.post_init()
+
+    def prepare_decoder_input_ids_from_labels(self, labels: Tensor) -> Tensor:
+        """The outputs "shifted right": to predict a token, the decoder reads those before it."""
+        shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: BaseModelOutput | tuple | None = None,
+        cache: EncoderDecoderCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: EncoderDecoderCache | None = None,
+        **options: Any,
+    ) -> Seq2SeqLMOutput:
+        """Marian's arguments and outputs.
+
+        The loss is the mean over the labels that are not -100, or their sum over `num_items_in_batch`.
+        Trainer passes that count, and as its training step reads only the loss, it gets no logits.
+        """
+        label_count = options.pop("num_items_in_batch", None)
+        wants_logits = label_count is None or not self.training or self.config.always_return_logits
+        needed = None
+        if labels is not None:
+            use_cache = False
+            if decoder_input_ids is None and decoder_inputs_embeds is None:
+                decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
+            if self.training and not is_traced():
+                needed = positions_that_labels_need(labels, decoder_attention_mask)
+
+        outputs = self.model(
+            input_ids,
+            attention_mask=attention_mask,
+            decoder_input_ids=decoder_input_ids,
+            decoder_attention_mask=decoder_attention_mask if needed is None else needed,
+            encoder_outputs=encoder_outputs,
+            cache=past_key_values if cache is None else cache,
+            inputs_embeds=inputs_embeds,
+            decoder_inputs_embeds=decoder_inputs_embeds,
+            use_cache=use_cache,
+            skip_padding=needed is not None,
+            return_dict=True,
+            **options,
+        )
+        hidden = outputs.last_hidden_state  # [batch, length, d_model]
+        rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        if labels is None:
+            return Seq2SeqLMOutput(logits=self.lm_head(hidden), **rest)
+
+        layout = Layout(*hidden.shape[:2]) if needed is None else Layout.packed(needed.to(hidden.device))
+        hidden, labels = layout.to_rows(hidden), layout.to_rows(labels.to(hidden.device))
+        if wants_logits:
+            logits = self.lm_head(hidden).to(hidden.device)  # [tokens, vocabulary]
+            loss = smoothed_loss(logits, labels, self.config.label_smoothing)
+            rest["logits"] = layout.to_grid(logits)
+        else:
+            loss = projected_loss(hidden, self.lm_head, labels, self.config.label_smoothing)
+        if label_count is None:
+            label_count = (labels != IGNORED).sum()
+        return Seq2SeqLMOutput(loss=loss / torch.as_tensor(label_count).to(loss).clamp(min=1), **rest)
+
+    def _resize_token_embeddings(self, *sizes: Any, **options: Any) -> nn.Embedding:
+        if self.config.target_vocab_size is not None:  # as in Marian, only the source's vocabulary changes
+            return self.model._resize_token_embeddings(*sizes, **options)
+        if not self.config.tie_word_embeddings:
+            decoder = self.model.decoder
+            decoder.embed_tokens = self._get_resized_embeddings(decoder.embed_tokens, *sizes, **options)
+        return super()._resize_token_embeddings(*sizes, **options)
+
+
+def positions_that_labels_need(labels: Tensor, decoder_mask: Tensor | None) -> Tensor | None:
+    """Each sentence up to its last label, or None if the caller's mask hides a labelled position."""
+    labelled = labels != IGNORED
+    needed = labelled.flip(1).cumsum(dim=1).flip(1) > 0  # [batch, length]
+    if decoder_mask is None:
+        return needed
+    if decoder_mask.shape != labels.shape or (labelled & (decoder_mask == 0)).any():
+        return None
+    return needed & (decoder_mask != 0)
