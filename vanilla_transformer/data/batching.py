@@ -67,7 +67,7 @@ class TokenBatchSampler:
             yield order[bounds[batch] : bounds[batch + 1]].tolist()
 
     def _pack(self, random: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-        """Sort the pairs roughly by length and fill batches in turn. Returns the order and each batch's end."""
+        """Sort the pairs roughly by length and fill batches in turn: the order, and each batch's end."""
         noise = random.uniform(1 - LENGTH_NOISE, 1 + LENGTH_NOISE, self.lengths.shape[1])
         order = np.argsort(self.lengths.max(axis=0) * noise, kind="stable")
         totals = [

@@ -12,11 +12,9 @@ from tqdm.auto import tqdm
 
 from vanilla_transformer.errors import UserError
 
-PAIRS = pa.schema({"source": pa.string(), "target": pa.string()})
-
 
 def cached_file(kind: str, inputs: object, write: Callable[[Path], None]) -> Path:
-    """The file that `write` makes from `inputs`. It is written only if missing, and appears whole or not at all."""
+    """The file that `write` makes from `inputs`, written if missing. It appears whole or not at all."""
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "vanilla_transformer"
     path = folder / f"{kind}-{xxhash.xxh3_128_hexdigest(ascii((inputs, _code_digest())).encode())}"
     if path.exists():

@@ -1,31 +1,163 @@
-"""Reads a parallel corpus."""
+"""Finds out what kind of corpus a path or id is, and reads it into a dataset of pairs."""
 
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-import datasets
+import pyarrow as pa
+import xxhash
+from datasets import Dataset, DatasetDict
 
+from vanilla_transformer.data.cache import cached_file, progress_bar, write_batches
+from vanilla_transformer.data.decoding import uncompressed
+from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
+from vanilla_transformer.data.readers import delimited, documents, hub, localization, paired
+from vanilla_transformer.data.readers.columns import Pair, Request, matching_columns
 from vanilla_transformer.errors import UserError
+
+READERS: dict[str, Callable[[Path, Request], Iterator[Pair]]] = {
+    **dict.fromkeys([".tsv", ".tab", ".txt"], delimited.read_tsv),
+    ".csv": delimited.read_csv,
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], documents.read_workbook),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], documents.read_json),
+    ".parquet": documents.read_parquet,
+    **dict.fromkeys([".tmx", ".xml"], localization.read_tmx),
+    ".po": localization.read_gettext,
+}
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
+DAMAGED_FILE = (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
 def read_corpus(
-    path: str | Path,
-    source: str | None = None,
-    target: str | None = None,
+    path: str | Path | Dataset | DatasetDict,
+    source: str | int | None = None,
+    target: str | int | None = None,
     *,
     encoding: str | None = None,
     split: str | None = None,
-) -> datasets.Dataset:
-    """The pairs in `path`, as columns `source` and `target`."""
-    files = [Path(f"{path}.{language}") for language in (source, target)]
-    if all(file.is_file() for file in files):
-        sides = [
-            file.read_bytes().decode(encoding or "utf-8-sig").removesuffix("\n").split("\n") for file in files
-        ]
-        if len(sides[0]) != len(sides[1]):
-            raise UserError(
-                f"{files[0]} has {len(sides[0])} lines but {files[1]} has {len(sides[1])}: align them."
-            )
-        return datasets.Dataset.from_dict({"source": sides[0], "target": sides[1]})
-    table = datasets.load_dataset(str(path), split=split or "train").flatten()
-    names = [name if name in table.column_names else f"translation.{name}" for name in (source, target)]
-    return table.select_columns(names).rename_columns(dict(zip(names, ["source", "target"], strict=True)))
+) -> Dataset:
+    """Read a parallel corpus into a dataset with the text columns `source` and `target`.
+
+    Args:
+        path: A file, the common prefix of two text files, a folder, a Hub id, or an open dataset.
+        source, target: Languages, column names or, in a table, column numbers from 1.
+        encoding: Overrides the detected encoding of text files.
+        split: Which part of a dataset, folder or workbook to read. The default is "train".
+
+    A pair with one empty side is kept, and text is never trimmed or normalised.
+    """
+    names = [None if name is None else str(name) for name in (source, target)]
+    is_open = isinstance(path, Dataset | DatasetDict)
+    request = Request("the dataset" if is_open else str(path), names[0], names[1], encoding, split)
+    if request.source and request.source == request.target:
+        raise UserError(f"The source and the target are both {request.source!r}: name two different columns.")
+    try:
+        corpus = hub.dataset_pairs(path, request) if is_open else _read(request)
+    except OSError as error:
+        raise _unreadable(request, error) from error
+    if not len(corpus):
+        raise UserError(f"{request.corpus} holds no sentence pairs: check that it is the right corpus.")
+    return corpus
+
+
+def _read(request: Request) -> Dataset:
+    path = Path(request.corpus).expanduser()
+    if path.is_file():
+        plain = uncompressed(path)
+        if plain.suffix.lower() not in READERS:
+            for prefix in (path, plain.with_suffix("")):  # one of two paired files stands for both
+                if _has_both_sides(prefix, request):
+                    return _read_prefix(prefix, request)
+        return _read_files([path], request)
+    if _has_both_sides(path, request):
+        return _read_prefix(path, request)
+    folder, _, config = str(path).rpartition(":")
+    if path.is_dir():
+        return _read_folder(path, "", request)
+    if folder and Path(folder).is_dir():
+        return _read_folder(Path(folder), config, request)
+    if paired.files_with_prefix(path):
+        return _read_prefix(path, request)
+    # A mistyped file name is not sent to the Hub.
+    if (
+        HUB_ID.fullmatch(request.corpus)
+        and uncompressed(path).suffix.lower() not in READERS
+        and not path.parent.is_dir()
+    ):
+        return hub.read_hub(request)
+    raise UserError(
+        f"There is no corpus at {request.corpus}: give a file, a folder, the common prefix of two files "
+        "(train for train.en and train.de), or a Hub id (owner/name)."
+    )
+
+
+def _has_both_sides(prefix: Path, request: Request) -> bool:
+    sides = list(paired.files_with_prefix(prefix))
+    return all(name and matching_columns(name, sides) for name in (request.source, request.target))
+
+
+def _read_prefix(prefix: Path, request: Request) -> Dataset:
+    request = replace(request, corpus=str(prefix))
+    source_file, target_file = paired.choose_files(paired.files_with_prefix(prefix), request)
+    return _store(
+        [source_file, target_file], request, paired.read_paired(source_file, target_file, request.encoding)
+    )
+
+
+def _read_folder(folder: Path, config: str, request: Request) -> Dataset:
+    if hub.is_saved_dataset(folder):
+        return hub.read_saved_dataset(folder, request)
+    for name in hub.split_names(request.split):
+        if _has_both_sides(folder / name, request):
+            return _read_prefix(folder / name, request)
+    # Our readers rather than those of `datasets`, which guess types and cache by modification time.
+    return _read_files(hub.data_files(folder, config, request), request)
+
+
+def _read_files(files: list[Path], request: Request) -> Dataset:
+    def pairs() -> Iterator[Pair]:
+        for file in files:
+            suffix = uncompressed(file).suffix.lower()
+            yield from READERS.get(suffix, delimited.read_tsv)(file, replace(request, corpus=str(file)))
+
+    return _store(files, request, pairs())
+
+
+def _store(files: list[Path], request: Request, pairs: Iterator[Pair]) -> Dataset:
+    """Write `pairs` to the cache, unless files with the same bytes were read in the same way before."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        filled = (pair for pair in pairs if pair[0].strip() or pair[1].strip())
+        try:
+            with progress_bar("Reading") as bar:
+                while batch := list(islice(filled, BATCH_PAIRS)):
+                    yield pa.record_batch(list(zip(*batch, strict=True)), schema=PAIRS)
+                    bar.update(len(batch))
+        except UserError:
+            raise
+        except DAMAGED_FILE as error:
+            raise _unreadable(request, error) from error
+
+    inputs = ([(file.suffixes, _file_hash(file)) for file in files], replace(request, corpus=""))
+    return Dataset.from_file(
+        str(cached_file("pairs", inputs, lambda path: write_batches(path, PAIRS, batches())))
+    )
+
+
+def _file_hash(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _unreadable(request: Request, error: Exception) -> UserError:
+    cause = " ".join(str(error).split())[:200]
+    return UserError(
+        f"Cannot read {request.corpus} ({cause}): check that it is whole, readable and of that format."
+    )

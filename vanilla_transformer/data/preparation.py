@@ -15,11 +15,11 @@ from datasets import Dataset
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.data.cache import PAIRS, cached_file, progress_bar, write_batches
+from vanilla_transformer.data.cache import cached_file, progress_bar, write_batches
+from vanilla_transformer.data.pairs import BATCH_PAIRS, as_dataset, as_table, content_hash
 from vanilla_transformer.data.tokenizer import train_tokenizer, wrap_tokenizer
 from vanilla_transformer.errors import UserError
 
-BATCH_PAIRS = 2000
 TOKENIZER_SAMPLE_BYTES = 60_000_000  # more text changes the vocabulary little, and costs memory
 LONG_SENTENCE_BYTES = 1000
 LONGEST_TOKEN_CHARACTERS = 65  # text with more characters than this per allowed token is not even tokenized
@@ -28,7 +28,6 @@ LONGEST_TOKEN_CHARACTERS = 65  # text with more characters than this per allowed
 # such as an abbreviation and its meaning.
 MAX_LENGTH_RATIO, LENGTH_MARGIN = 4, 12
 
-UNPADDED = {"padding": None, "truncation": None}
 ENCODED = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
@@ -41,19 +40,12 @@ ENCODED = pa.schema(
 
 def fingerprint(corpus: Dataset) -> str:
     """A hash of the pairs and their order, wherever they were read from."""
-    digests = []
-    for column in _table(corpus).columns:
-        lengths, text = xxhash.xxh3_128(), xxhash.xxh3_128()
-        for chunk in column.chunks:
-            lengths.update(pc.binary_length(chunk).to_numpy())
-            text.update(pc.binary_join(pa.ListArray.from_arrays([0, len(chunk)], chunk), "")[0].as_buffer())
-        digests += [lengths.digest(), text.digest()]
-    return xxhash.xxh3_128_hexdigest(b"".join(digests))
+    return content_hash(as_table(corpus))
 
 
 def hold_out(corpus: Dataset, size: int, seed: int) -> tuple[Dataset, Dataset]:
     """Split off about `size` pairs for validation. All pairs with the same source stay on one side."""
-    table = _table(corpus)
+    table = as_table(corpus)
     sources, targets = (_sentence_hashes(column, seed) for column in table.columns)
     # Sorting by a seeded hash both groups equal sources and shuffles the groups.
     _, group, group_sizes = np.unique(sources, return_inverse=True, return_counts=True)
@@ -78,13 +70,12 @@ def hold_out(corpus: Dataset, size: int, seed: int) -> tuple[Dataset, Dataset]:
     validation = pa.concat_tables(
         [table.slice(0, 0), *(table.slice(row, 1) for row in held)]
     ).combine_chunks()
-    name = xxhash.xxh3_64_hexdigest(f"{fingerprint(corpus)} {size} {seed}".encode())
-    return Dataset(train, fingerprint=f"{name}-train"), Dataset(validation, fingerprint=f"{name}-validation")
+    return as_dataset(train), as_dataset(validation)
 
 
 def count_overlap(train: Dataset, validation: Dataset) -> int:
     """How many validation sources also occur in training, apart from case and outer spaces."""
-    seen, asked = (_sentence_hashes(_table(corpus)["source"], seed=0) for corpus in (train, validation))
+    seen, asked = (_sentence_hashes(as_table(corpus)["source"], seed=0) for corpus in (train, validation))
     return int(np.isin(asked[asked != _sentence_hash("", seed=0)], seen).sum())
 
 
@@ -92,7 +83,7 @@ def learn_tokenizer(corpus: Dataset, vocab_size: int) -> PreTrainedTokenizerBase
     """The tokenizer for both sides of `corpus`, learned from an even sample if it is large. Cached."""
 
     def write(path: Path) -> None:
-        table = _table(corpus)
+        table = as_table(corpus)
         text_bytes = sum(_byte_lengths(column).sum() for column in table.columns)
         step = max(1, math.ceil(text_bytes / TOKENIZER_SAMPLE_BYTES))
         sample = []
@@ -108,24 +99,22 @@ def learn_tokenizer(corpus: Dataset, vocab_size: int) -> PreTrainedTokenizerBase
 def encode_corpus(
     corpus: Dataset, tokenizer: PreTrainedTokenizerBase, max_tokens: int
 ) -> tuple[Dataset, dict[str, int]]:
-    """Token ids of the pairs fit for training, and how many were left out for each reason that arose. Cached."""
+    """Token ids of the pairs fit for training, and how many were left out for each reason. Cached."""
+    left_out: Counter[str] = Counter()
+    batches = (
+        _encode_batch(sources, targets, tokenizer, max_tokens, left_out)
+        for _, (sources, targets) in _batches(as_table(corpus), "Tokenizing")
+    )
+
+    def write_counts(path: Path) -> None:
+        for _ in batches:  # already used up, unless an interrupted run saved the ids but not the counts
+            pass
+        path.write_text(json.dumps(+left_out), encoding="utf-8")
+
     inputs = (fingerprint(corpus), _tokenizer_digest(tokenizer), max_tokens)
-
-    def write(path: Path) -> None:
-        left_out: Counter[str] = Counter()
-        batches = (
-            _encode_batch(sources, targets, tokenizer, max_tokens, left_out)
-            for _, (sources, targets) in _batches(_table(corpus), "Tokenizing")
-        )
-        write_batches(path, ENCODED, batches)
-        # Saved before the ids take their final name, so whoever finds those finds the counts too.
-        counts_path(path).write_text(json.dumps(+left_out), encoding="utf-8")
-
-    def counts_path(path: Path) -> Path:
-        return path.with_name(path.name.partition(".")[0] + ".json")
-
-    path = cached_file("ids", inputs, write)
-    return Dataset.from_file(str(path)), json.loads(counts_path(path).read_text(encoding="utf-8"))
+    ids = cached_file("ids", inputs, lambda path: write_batches(path, ENCODED, batches))
+    counts = cached_file("left-out", inputs, write_counts)
+    return Dataset.from_file(str(ids)), json.loads(counts.read_text(encoding="utf-8"))
 
 
 def _encode_batch(
@@ -155,22 +144,17 @@ def _encode_batch(
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """A hash of what the tokenizer saves, less the settings that only record where and how it was last used."""
+    """A hash of what the tokenizer saves, less the padding and truncation that its last call left behind."""
     digest = xxhash.xxh3_128(type(tokenizer).__name__.encode())
     if tokenizer.is_fast:
-        digest.update(json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()) | UNPADDED).encode())
+        saved = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        digest.update(json.dumps(saved).encode())
         return digest.hexdigest()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         for file in sorted(Path(folder).glob("*.*")):
             digest.update(file.read_bytes())
     return digest.hexdigest()
-
-
-def _table(corpus: Dataset) -> pa.Table:
-    table = corpus.with_format("arrow", columns=["source", "target"])[:].select(["source", "target"])
-    columns = [column.fill_null("") if column.null_count else column for column in table.cast(PAIRS).columns]
-    return pa.table(columns, schema=PAIRS)
 
 
 def _batches(table: pa.Table, description: str) -> Iterator[tuple[int, list[list[str]]]]:

@@ -1,0 +1,170 @@
+"""Decides which two columns of a corpus the user means, or says why that cannot be told."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from vanilla_transformer.data.languages import language_probabilities, language_tag, same_language
+from vanilla_transformer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Pair = tuple[str, str]
+
+SAMPLE_ROWS = 500
+ROLE_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("msgid", "msgstr")]
+# Words that a header puts around a language's name: "text_en", "German sentence", "translation.de".
+FILLER = re.compile(
+    r"(?<![^\W_])(text|sentences?|segment|translations?|source|target|src|tgt)(?![^\W_])", re.I
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. `source` and `target` are languages, column names or column numbers."""
+
+    corpus: str  # as messages name it
+    source: str | None
+    target: str | None
+    encoding: str | None = None
+    split: str | None = None
+
+    @property
+    def languages(self) -> Pair | None:
+        """Both names, if both are languages."""
+        if self.source and self.target and language_tag(self.source) and language_tag(self.target):
+            return self.source, self.target
+        return None
+
+    def unclear(self, columns: Iterable[str], fix: str = "name two of them") -> UserError:
+        asked = [repr(name) for name in (self.source, self.target) if name]
+        listed = ", ".join(repr(column if len(column) <= 40 else column[:37] + "...") for column in columns)
+        return UserError(
+            f"Cannot tell which columns of {self.corpus} are {' and '.join(asked) or 'source and target'}. "
+            f"It has {listed or 'none'}: {fix} with --source and --target."
+        )
+
+
+def bare_label(column: str) -> str:
+    """A header cell without filler words: "en" for "text_en"."""
+    return FILLER.sub("", column).strip(" _-.:()[]")
+
+
+def matching_columns(name: str, columns: Sequence[str]) -> list[int]:
+    """The columns that `name` could mean. A closer match hides all looser ones."""
+    folded = name.strip().casefold()
+    for matches in (
+        lambda column: column == name,
+        lambda column: column.strip().casefold() == folded,
+        lambda column: column.casefold().endswith("." + folded) and " " not in column,
+        lambda column: language_tag(name) and language_tag(bare_label(column)) == language_tag(name),
+        lambda column: same_language(bare_label(column), name),
+    ):
+        if found := [index for index, column in enumerate(columns) if matches(column)]:
+            return found
+    return []
+
+
+def role_columns(columns: Sequence[str]) -> tuple[int, int] | None:
+    """Columns that are called source and target, or the like."""
+    for names in ROLE_NAMES:
+        sources, targets = (matching_columns(name, columns) for name in names)
+        if len(sources) == len(targets) == 1:
+            return sources[0], targets[0]
+    return None
+
+
+def choose_columns(
+    columns: Sequence[str], sample: Sequence[Sequence[str]], request: Request
+) -> tuple[int, int]:
+    """The source's and the target's place among named columns. `sample` holds the first rows."""
+    sources, targets = (
+        matching_columns(name, columns) if name else [] for name in (request.source, request.target)
+    )
+    roles = role_columns(columns)
+    if (
+        roles
+        and not sources
+        and not targets
+        and all(language_tag(name) for name in (request.source, request.target) if name)
+    ):
+        return orient(roles, sample, request)
+    # A side that was not named is the one that is left over.
+    others = roles or [index for index, column in enumerate(columns) if language_tag(bare_label(column))]
+    others = others if len(others) > 1 else range(len(columns))
+    if sources and not request.target:
+        targets = [index for index in others if index not in sources]
+    if targets and not request.source:
+        sources = [index for index in others if index not in targets]
+    if len(sources) != 1 or len(targets) != 1 or sources == targets:
+        raise request.unclear(columns)
+    return sources[0], targets[0]
+
+
+def column_languages(column: int, sample: Sequence[Sequence[str]], request: Request) -> list[float]:
+    """How likely a column is to be in the source language, and in the target language."""
+    text = "\n".join(row[column][:200] for row in sample if column < len(row))
+    return language_probabilities(text, (request.source or "", request.target or ""))
+
+
+def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], request: Request) -> tuple[int, int]:
+    """Order two columns that name no language: as they come, unless their text shows the opposite."""
+    if not request.source and not request.target:
+        return columns
+    first, second = (column_languages(column, sample, request) for column in columns)
+    as_given, swapped = first[0] + second[1], first[1] + second[0]
+    if swapped - as_given > 0.5:
+        columns, first, second = columns[::-1], second, first
+    if request.languages and min(first[0], second[1]) < 0.5:
+        logger.warning(
+            f"{request.corpus} names no languages, and its text does not confirm them: "
+            f"column {columns[0] + 1} is read as {request.source}, {columns[1] + 1} as {request.target}."
+        )
+    return columns
+
+
+def record_pairs(records: Iterable[Mapping[str, Any]], request: Request) -> Iterator[Pair]:
+    """Pairs from objects, flat or nested as in {"translation": {"en": ...}}. A missing value is empty."""
+    flat = (dict(_flatten(record)) for record in records)
+    head = list(islice(flat, SAMPLE_ROWS))
+    if not head:
+        return
+    columns = list(dict.fromkeys(chain.from_iterable(head)))
+    sample = [[str(record.get(column) or "") for column in columns] for record in head]
+    source, target = (columns[index] for index in choose_columns(columns, sample, request))
+    for number, record in enumerate(chain(head, flat), start=1):
+        if source not in record and target not in record and any(record.values()):
+            raise UserError(
+                f"{request.corpus}, record {number}, has neither {source!r} nor {target!r}: "
+                "give all records the same keys."
+            )
+        yield _text(record, source, number, request), _text(record, target, number, request)
+
+
+def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _text(record: Mapping[str, Any], column: str, number: int, request: Request) -> str:
+    value = record.get(column)
+    if isinstance(value, list):
+        raise UserError(
+            f"{request.corpus}, record {number}, has a list as {column!r}: give one text for each side."
+        )
+    return cell_text(value)
+
+
+def cell_text(value: object) -> str:
+    """A value from a typed format as it was entered: 7 rather than 7.0, nothing for a missing one."""
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,100 @@
+"""TSV and CSV. In a CSV a quote is syntax; in most TSV files it is just a character."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from vanilla_transformer.data.decoding import read_lines, without_ending
+from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, Pair, Request
+from vanilla_transformer.data.readers.tables import Row, table_pairs
+from vanilla_transformer.errors import UserError
+
+SEPARATORS = "\t;,|"  # the rarer one in ordinary text wins a tie
+QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+QUOTED_RECORD = re.compile(rf'(?:{QUOTED_CELL.pattern}|[^"\t]*+)(?:\t(?:{QUOTED_CELL.pattern}|[^"\t]*+))++')
+MAX_RECORD_LINES = 100
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**27))  # an overlong cell is left out later, with a count
+
+
+def read_tsv(path: Path, request: Request) -> Iterator[Pair]:
+    return _read(path, request, expect_header=False)
+
+
+def read_csv(path: Path, request: Request) -> Iterator[Pair]:
+    return _read(path, request, expect_header=True)
+
+
+def _read(path: Path, request: Request, expect_header: bool) -> Iterator[Pair]:
+    head = list(islice(read_lines(path, request.encoding), SAMPLE_ROWS))
+    has_tabs = any("\t" in line for line in head)
+    separator = "\t" if has_tabs and not expect_header else _find_separator(head)
+    lines = read_lines(path, request.encoding)
+    if separator == "\t" and not _quotes_are_syntax(read_lines(path, request.encoding)):
+        rows = ((number, without_ending(line).split("\t")) for number, line in enumerate(lines, start=1))
+        return table_pairs(rows, request, expect_header=expect_header)
+    # Typed by hand, a file may have a space after every separator. The header shows that.
+    spaced = separator != "\t" and all(f"{separator} " in line for line in head if separator in line)
+    return table_pairs(
+        _parse(lines, separator, spaced, request), request, expect_header=expect_header or separator != "\t"
+    )
+
+
+def _find_separator(head: list[str]) -> str:
+    """The one that cuts the most lines into the same number of cells."""
+
+    def regular_rows(separator: str) -> int:
+        widths = Counter(map(len, csv.reader((line.replace("\r", "") for line in head), delimiter=separator)))
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    return max(SEPARATORS, key=regular_rows)
+
+
+def _parse(lines: Iterable[str], separator: str, spaced: bool, request: Request) -> Iterator[tuple[int, Row]]:
+    # Strict, because an unclosed quote would otherwise swallow the rows after it.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    start = 1
+    try:
+        for cells in reader:
+            yield start, [cell.replace("\r\n", "\n") for cell in cells]
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{request.corpus}, line {start}, is not valid CSV ({error}): "
+            "close its quote, and write a quote inside a quoted cell twice."
+        ) from error
+
+
+def _quotes_are_syntax(lines: Iterator[str]) -> bool:
+    """Whether a spreadsheet or a CSV library wrote this TSV.
+
+    Every quote must then be in its place, and something must show that they are more than quoted speech:
+    a doubled quote, a tab or line break inside a cell, or quotes around every cell of the file.
+    """
+    escaped = False
+    all_quoted = True
+    widths = set()
+    for line in lines:
+        record = [line]
+        while "".join(record).count('"') % 2:
+            record.append(next(lines, ""))
+            if len(record) > MAX_RECORD_LINES:
+                return False
+        text = without_ending("".join(record))
+        if '"' not in text:
+            if "\t" in text and text.strip():
+                all_quoted = False
+                widths.add(text.count("\t"))
+            continue
+        if not QUOTED_RECORD.fullmatch(text):
+            return False
+        outside = QUOTED_CELL.sub("", text)
+        tabs = outside.count("\t")
+        widths.add(tabs)
+        all_quoted &= not outside.strip()
+        escaped |= any('""' in cell[1:-1] for cell in QUOTED_CELL.findall(text))
+        escaped |= any(part.count("\t") != tabs for part in record)
+    return len(widths) == 1 and (escaped or all_quoted)

@@ -1,0 +1,126 @@
+"""What translators' tools export: TMX translation memories and gettext catalogues."""
+
+import logging
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from babel.messages.pofile import PoFileError, read_po
+from lxml import etree
+
+from vanilla_transformer.data.decoding import read_lines, without_ending
+from vanilla_transformer.data.languages import language_tag, same_language
+from vanilla_transformer.data.readers.columns import (
+    SAMPLE_ROWS,
+    Pair,
+    Request,
+    choose_columns,
+    matching_columns,
+)
+from vanilla_transformer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+# These hold the formatting codes of the original document, not its text. <hi> holds text.
+CODE_ELEMENTS = ["{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut"]
+FEED_CHARACTERS = 2**16
+
+
+def read_tmx(path: Path, request: Request) -> Iterator[Pair]:
+    """The units that have both languages. "en" can be en-US in one unit and en-GB in the next."""
+    units = _tmx_units(path, request)
+    head = list(islice(units, SAMPLE_ROWS))
+    source, target = request.source, request.target
+    if not source or not target:
+        languages = list(dict.fromkeys(language for unit in head for language, _ in unit))
+        source, target = (languages[index] for index in choose_columns(languages, [], request))
+
+    sides: dict[tuple[str, ...], list[int]] = {}  # for each list of languages met, where the two sides are
+    paired = skipped = 0
+    for unit in chain(head, units):
+        shape = tuple(language for language, _ in unit)
+        if shape not in sides:
+            sides[shape] = _tmx_sides(shape, source, target, request)
+        if sides[shape]:
+            paired += 1
+            yield unit[sides[shape][0]][1], unit[sides[shape][1]][1]
+        else:
+            skipped += 1
+    if skipped and not paired:
+        raise request.unclear(dict.fromkeys(chain.from_iterable(sides)))
+    if skipped:
+        logger.warning(
+            f"{path}: {skipped} of {paired + skipped} units lack {source} or {target}, and give no pair."
+        )
+
+
+def _tmx_sides(languages: tuple[str, ...], source: str, target: str, request: Request) -> list[int]:
+    sources, targets = matching_columns(source, languages), matching_columns(target, languages)
+    if not sources or not targets or sources == targets:
+        return []
+    if any(len({languages[index].casefold() for index in side}) > 1 for side in (sources, targets)):
+        raise request.unclear(languages)  # "zh" for a unit in both zh-CN and zh-TW
+    return [sources[0], targets[0]]
+
+
+def _tmx_units(path: Path, request: Request) -> Iterator[list[Pair]]:
+    """Each unit as a list of (language, text)."""
+    # External entities are never loaded, and libxml2 stops internal ones that multiply.
+    parser = etree.XMLPullParser(
+        tag="{*}tu", encoding="utf-8", resolve_entities="internal", load_dtd=False, no_network=True
+    )
+    try:
+        for line in read_lines(path, request.encoding):
+            for start in range(0, len(line), FEED_CHARACTERS):
+                parser.feed(line[start : start + FEED_CHARACTERS].encode())
+                for _, unit in parser.read_events():
+                    etree.strip_elements(unit, *CODE_ELEMENTS, etree.Comment, etree.PI, with_tail=False)
+                    yield [
+                        (variant.get(XML_LANG) or variant.get("lang", ""), "".join(segment.itertext()))
+                        for variant in unit.iterfind("{*}tuv")
+                        for segment in variant.iterfind("{*}seg")
+                    ]
+                    while unit.getprevious() is not None:  # keeps memory flat
+                        del unit.getparent()[0]
+        parser.close()
+    except etree.XMLSyntaxError as error:
+        raise UserError(f"{path} is not valid, self-contained XML ({error.msg}): export it again.") from error
+
+
+def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
+    """Translated messages. Fuzzy ones are a tool's guess, and give no pair."""
+    try:
+        catalog = read_po(map(without_ending, read_lines(path, request.encoding)), abort_invalid=True)
+    except PoFileError as error:
+        raise UserError(
+            f"{path} is not a valid PO file ({error}): repair it, or check it with msgfmt."
+        ) from error
+
+    messages = [message for message in catalog if message.id]
+    pairs = []
+    for message in messages:
+        if isinstance(message.id, str):
+            forms = [(message.id, message.string)]
+        elif catalog.num_plurals == 1:  # Chinese has one form for any number
+            forms = [(original, message.string[0]) for original in message.id]
+        else:
+            forms = list(zip(message.id, message.string, strict=False))
+        pairs += [
+            (original, translation) for original, translation in forms if translation and not message.fuzzy
+        ]
+    if skipped := sum(message.fuzzy or not any(message.string or "") for message in messages):
+        logger.warning(
+            f"{path}: {skipped} of {len(messages)} messages are untranslated or fuzzy, and give no pair."
+        )
+
+    # A catalogue names the language of its translations only.
+    language = catalog.locale_identifier or ""
+    if request.languages and language_tag(language):
+        fits = [same_language(name, language) for name in request.languages]
+        if not any(fits):
+            raise UserError(f"{path} translates into {language}: give that as --source or --target.")
+        source, target = (0, 1) if fits[1] else (1, 0)
+    else:
+        source, target = choose_columns(["msgid", "msgstr"], pairs[:SAMPLE_ROWS], request)
+    return ((pair[source], pair[target]) for pair in pairs)

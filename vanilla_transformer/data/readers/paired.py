@@ -1,0 +1,43 @@
+"""Two text files with a common prefix, one sentence a line: train.en and train.de."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from vanilla_transformer.data.decoding import read_lines, uncompressed, without_ending
+from vanilla_transformer.data.readers.columns import Pair, Request, choose_columns
+from vanilla_transformer.errors import UserError
+
+
+def files_with_prefix(prefix: Path) -> dict[str, Path]:
+    """The files PREFIX.X, PREFIX.X.txt and PREFIX.X.gz, by X. A plain file hides its compressed copy."""
+    files: dict[str, Path] = {}
+    for file in sorted(prefix.parent.iterdir()) if prefix.parent.is_dir() else []:
+        if file.name.startswith(prefix.name + ".") and file.is_file():
+            files.setdefault(uncompressed(file).name[len(prefix.name) + 1 :].removesuffix(".txt"), file)
+    return {side: file for side, file in files.items() if side}
+
+
+def choose_files(files: dict[str, Path], request: Request) -> list[Path]:
+    # "train.tok.en" is not the English side of "train", unless it is asked for as "tok.en".
+    sides = [side for side in files if "." not in side or side in (request.source, request.target)]
+    try:
+        return [files[sides[index]] for index in choose_columns(sides, [], request)]
+    except UserError as error:
+        raise UserError(
+            f"Cannot find {request.corpus}.{request.source or 'SOURCE'} and .{request.target or 'TARGET'} among "
+            f"{[file.name for file in files.values()]}: give two of these endings as --source and --target."
+        ) from error
+
+
+def read_paired(source_file: Path, target_file: Path, encoding: str | None) -> Iterator[Pair]:
+    """Line n of one file with line n of the other. Blank lines at the end of either do not count."""
+    for source, target in zip_longest(read_lines(source_file, encoding), read_lines(target_file, encoding)):
+        if source is not None and target is not None:
+            yield without_ending(source), without_ending(target)
+        elif (source or target).strip():
+            counts = [sum(1 for _ in read_lines(file, encoding)) for file in (source_file, target_file)]
+            raise UserError(
+                f"{source_file} has {counts[0]} lines but {target_file} has {counts[1]}: "
+                "each line must translate the same line of the other file."
+            )
