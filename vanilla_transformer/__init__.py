@@ -21,6 +21,7 @@ _LAZY_NAMES = {
     "train": "training.run",
     "run_demo": "training.demo",
     "average_checkpoints": "training.averaging",
+    "write_report": "plots.report",
 }
 
 __all__ = [

@@ -1,0 +1,1 @@
+"""Pictures of a model at work: matplotlib figures, and a page that follows one sentence."""

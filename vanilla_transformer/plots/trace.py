@@ -1,0 +1,121 @@
+"""One sentence's way through a model, recorded as plain lists and tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vanilla_transformer.data.tokenizer import readable_tokens
+from vanilla_transformer.errors import UserError
+
+MAX_TOKENS = 256  # of a given sentence: the maps grow with its square, and are unreadable long before
+RUNNERS_UP = 4
+
+
+@dataclass
+class Prediction:
+    token: str
+    probability: float
+    runners_up: list[tuple[str, float]]  # the likeliest other tokens, best first
+
+
+@dataclass
+class Trace:
+    sentence: str
+    translation: str
+    source_ids: list[int]
+    target_ids: list[int]
+    source_tokens: list[str]
+    target_tokens: list[str]  # what the decoder predicts ...
+    decoder_tokens: list[str]  # ... and what it reads: the start token, then the same but for the last
+    positions: Tensor  # [source length, d_model]
+    attention: dict[str, Tensor]  # "encoder", "decoder" and "cross": [layers, heads, queries, keys]
+    predictions: list[Prediction]
+
+    @property
+    def alignment(self) -> Tensor:
+        """[target length, source length], without the end tokens. Each row sums to 1.
+
+        It is the cross-attention that predicted each token, averaged over layers and heads. Heads with
+        nothing to look up rest on the source's end token, so that column is left out.
+        """
+        weights = self.attention["cross"].mean(dim=(0, 1))[:-1, :-1]
+        return torch.nn.functional.normalize(weights, p=1, dim=1)
+
+
+@torch.no_grad()
+def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None = None) -> Trace:
+    """Translate `sentence`, unless `target` is its translation, and record one pass over the pair."""
+    limit = MAX_TOKENS
+    if model.config.learned_positions:
+        limit = min(limit, model.config.max_position_embeddings)
+    source_ids = _encode(tokenizer, sentence, limit, is_target=False)
+    source = torch.tensor([source_ids], device=model.device)
+    if target is None:
+        target_ids = model.generate(source)[0, 1:].tolist()
+        target = tokenizer.decode(target_ids, skip_special_tokens=True)
+    else:
+        target_ids = _encode(tokenizer, target, limit, is_target=True)
+
+    labels = torch.tensor([target_ids], device=model.device)
+    decoder_input_ids = model.prepare_decoder_input_ids_from_labels(labels)
+    outputs = model(source, decoder_input_ids=decoder_input_ids, output_attentions=True, use_cache=False)
+    target_tokens = readable_tokens(tokenizer, target_ids)
+    maps = {
+        "encoder": outputs.encoder_attentions,
+        "decoder": outputs.decoder_attentions,
+        "cross": outputs.cross_attentions,
+    }
+    return Trace(
+        sentence=sentence,
+        translation=target,
+        source_ids=source_ids,
+        target_ids=target_ids,
+        source_tokens=_source_tokens(tokenizer, source_ids),
+        target_tokens=target_tokens,
+        decoder_tokens=readable_tokens(tokenizer, [model.config.decoder_start_token_id]) + target_tokens[:-1],
+        positions=model.model.encoder.embed_positions(
+            torch.arange(len(source_ids), device=model.device)
+        ).cpu(),
+        attention={kind: torch.cat(layers).float().cpu() for kind, layers in maps.items()},
+        predictions=_predictions(tokenizer, outputs.logits[0], labels[0], target_tokens),
+    )
+
+
+def _encode(tokenizer: Any, text: str, limit: int, is_target: bool) -> list[int]:
+    name = "target" if is_target else "sentence"
+    if not text.strip():
+        raise UserError(f"The {name} is empty: give some text to inspect.")
+    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
+        raise UserError(f"The {name} is not valid Unicode: check the terminal's encoding.")
+    side = {"text_target" if is_target else "text": text}
+    ids = tokenizer(**side, split_special_tokens=True, verbose=False)["input_ids"]
+    if len(ids) > limit:
+        raise UserError(
+            f"The {name} has {len(ids):,} tokens, and at most {limit} can be inspected: shorten it."
+        )
+    return ids
+
+
+def _source_tokens(tokenizer: Any, ids: list[int]) -> list[str]:
+    if not getattr(tokenizer, "separate_vocabs", False):
+        return readable_tokens(tokenizer, ids)
+    # Marian's tokenizer would look these ids up in the target's vocabulary.
+    pieces = {token_id: piece for piece, token_id in tokenizer.get_vocab().items()}
+    return [pieces[token_id].replace("\u2581", " ") for token_id in ids]
+
+
+def _predictions(tokenizer: Any, logits: Tensor, labels: Tensor, tokens: list[str]) -> list[Prediction]:
+    probabilities = logits.float().softmax(dim=1)  # [target length, vocabulary]
+    chosen = probabilities.gather(1, labels[:, None])[:, 0].tolist()
+    others = probabilities.scatter(1, labels[:, None], -1.0)
+    others[:, len(getattr(tokenizer, "target_encoder", tokenizer)) :] = -1.0  # rows that only pad the matrix
+    best, ids = others.topk(RUNNERS_UP)
+    # These are alternatives, not a sequence: end tokens between them keep their bytes from joining up.
+    apart = [token_id for other in ids.flatten().tolist() for token_id in (other, tokenizer.eos_token_id)]
+    names = iter(readable_tokens(tokenizer, apart)[::2])
+    return [
+        Prediction(token, probability, [(next(names), other) for other in row])
+        for token, probability, row in zip(tokens, chosen, best.tolist(), strict=True)
+    ]
