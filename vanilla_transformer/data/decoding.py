@@ -40,7 +40,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         lines_read = 0
         try:
             for lines_read, line in enumerate(text, start=1):
-                yield line.removeprefix("\ufeff") if lines_read == 1 else line
+                if lines_read > 1:
+                    yield line
+                elif "\n" not in line and line.count("\r") > 1:  # no line feed at all: saved by an old Mac
+                    yield from io.StringIO(line.removeprefix("\ufeff"), newline=None)
+                else:
+                    yield line.removeprefix("\ufeff")
         except UnicodeError as error:
             # Decoding runs a block ahead of the lines that were handed out.
             ahead = error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0

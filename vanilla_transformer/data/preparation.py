@@ -124,7 +124,10 @@ def _encode_batch(
     max_tokens: int,
     left_out: Counter[str],
 ) -> pa.RecordBatch:
-    filled = [pair for pair in zip(sources, targets, strict=True) if pair[0].strip() and pair[1].strip()]
+    # Outer spaces are layout, which a model never sees when it translates.
+    filled = [
+        pair for pair in zip(map(str.strip, sources), map(str.strip, targets), strict=True) if all(pair)
+    ]
     left_out["empty side"] += len(sources) - len(filled)
     pairs = [pair for pair in filled if max(map(len, pair)) <= max_tokens * LONGEST_TOKEN_CHARACTERS]
     left_out["too long"] += len(filled) - len(pairs)

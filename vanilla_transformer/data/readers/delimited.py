@@ -37,7 +37,8 @@ def _read(path: Path, request: Request, expect_header: bool) -> Iterator[Pair]:
         rows = ((number, without_ending(line).split("\t")) for number, line in enumerate(lines, start=1))
         return table_pairs(rows, request, expect_header=expect_header)
     # Typed by hand, a file may have a space after every separator. The header shows that.
-    spaced = separator != "\t" and all(f"{separator} " in line for line in head if separator in line)
+    first = next((line for line in head if separator in line), "")
+    spaced = separator != "\t" and '"' not in first and first.count(separator) == first.count(separator + " ")
     return table_pairs(
         _parse(lines, separator, spaced, request), request, expect_header=expect_header or separator != "\t"
     )

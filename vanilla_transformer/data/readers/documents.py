@@ -40,7 +40,7 @@ def read_workbook(path: Path, request: Request) -> Iterator[Pair]:
 
 
 def _sheet_rows(workbook: CalamineWorkbook, name: str) -> list[Row]:
-    rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+    rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
     return [
         [str(cell).upper() if isinstance(cell, bool) else cell_text(cell) for cell in row] for row in rows
     ]

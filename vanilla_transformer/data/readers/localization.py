@@ -8,7 +8,7 @@ from pathlib import Path
 from babel.messages.pofile import PoFileError, read_po
 from lxml import etree
 
-from vanilla_transformer.data.decoding import read_lines, without_ending
+from vanilla_transformer.data.decoding import read_lines
 from vanilla_transformer.data.languages import language_tag, same_language
 from vanilla_transformer.data.readers.columns import (
     SAMPLE_ROWS,
@@ -91,7 +91,7 @@ def _tmx_units(path: Path, request: Request) -> Iterator[list[Pair]]:
 def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
     """Translated messages. Fuzzy ones are a tool's guess, and give no pair."""
     try:
-        catalog = read_po(map(without_ending, read_lines(path, request.encoding)), abort_invalid=True)
+        catalog = read_po(_po_lines(path, request), abort_invalid=True)
     except PoFileError as error:
         raise UserError(
             f"{path} is not a valid PO file ({error}): repair it, or check it with msgfmt."
@@ -124,3 +124,11 @@ def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
     else:
         source, target = choose_columns(["msgid", "msgstr"], pairs[:SAMPLE_ROWS], request)
     return ((pair[source], pair[target]) for pair in pairs)
+
+
+def _po_lines(path: Path, request: Request) -> Iterator[str]:
+    """Babel takes any last character for the closing quote, and fails on dates that are unusually written."""
+    for number, line in enumerate(map(str.strip, read_lines(path, request.encoding)), start=1):
+        if line and not line.startswith("#") and not line.endswith('"'):
+            raise UserError(f"{path}, line {number}, is not valid PO: end it with its closing quote.")
+        yield '""' if line.startswith(('"POT-Creation-Date:', '"PO-Revision-Date:')) else line

@@ -25,8 +25,8 @@ def choose_files(files: dict[str, Path], request: Request) -> list[Path]:
         return [files[sides[index]] for index in choose_columns(sides, [], request)]
     except UserError as error:
         raise UserError(
-            f"Cannot find {request.corpus}.{request.source or 'SOURCE'} and .{request.target or 'TARGET'} among "
-            f"{[file.name for file in files.values()]}: give two of these endings as --source and --target."
+            f"Cannot tell which two files of {request.corpus} to pair. There are "
+            f"{', '.join(file.name for file in files.values())}: give two endings as --source and --target."
         ) from error
 
 

@@ -65,7 +65,7 @@ def find_header(rows: list[Row], request: Request) -> int | None:
     for index in wide:
         row = rows[index]
         named = {found[0] for name in names if (found := matching_columns(name, row))}
-        if (len(named) == 2 and not _hold_language_codes(named, rows[index:])) or role_columns(row):
+        if (len(named) == 2 and not _hold_language_codes(named, rows)) or role_columns(row):
             return index
     if not wide:
         return None
@@ -73,15 +73,15 @@ def find_header(rows: list[Row], request: Request) -> int | None:
     named = {
         column for column, cell in enumerate(row) for name in names if cell.casefold() == name.casefold()
     }
-    if _hold_language_codes(named, rows[wide[0] :]):
+    if _hold_language_codes(named, rows):
         return None
     return wide[0] if named or len({_label(cell) for cell in row} - {None}) > 1 else None
 
 
 def _hold_language_codes(columns: set[int], rows: list[Row]) -> bool:
-    """Some tables state the languages in every row. Such a row is no header."""
-    cells = [row[column] for row in rows[1:10] for column in columns if column < len(row)]
-    return len(rows[0]) > 3 and bool(cells) and all(map(language_tag, cells))
+    """Some tables state the two languages in every row, beside the texts. Such a row is no header."""
+    cells = [row[column] for row in rows[:TITLE_ROWS] for column in columns if len(row) > max(column, 3)]
+    return sum(language_tag(cell) is not None for cell in cells) > 0.6 * len(cells)
 
 
 def _label(cell: str) -> object:
@@ -99,12 +99,12 @@ def _count_filled(row: Row) -> int:
 
 
 def _count_title_rows(rows: list[tuple[int, Row]]) -> int:
-    """Above a table with no header, a title is a lone cell with no separator, or with an empty row below."""
+    """Lone cells above a table with no header. One with just an empty cell beside it may be half a pair."""
     count = 0
     for index, ((line, cells), (next_line, _)) in enumerate(zip(rows[:TITLE_ROWS], rows[1:], strict=False)):
         if _count_filled(cells) > 1:
             break
-        if len(cells) == 1 or next_line > line + 1:
+        if len(cells) != 2 or next_line > line + 1:
             count = index + 1
     return count
 
@@ -132,7 +132,9 @@ def _choose(
     all_labels = all(re.fullmatch(r"\w*(\W\w+)?", cell.strip()) for cell in shown)
     if (expect_header and all_labels) or not all(map(language_tag, names)):
         raise request.unclear(shown, BY_NUMBER)
-    texts = [0, 1] if width == 2 else [column for column in range(width) if _holds_text(column, sample)]
+    texts = [column for column in range(width) if _holds_text(column, sample)]
+    if width == 2 and not ATTRIBUTION.match(shown[-1]):
+        texts = [0, 1]
     if len(texts) == 2:
         return orient((texts[0], texts[1]), sample, request)
     if request.languages:  # of many columns, exactly one must be in each language

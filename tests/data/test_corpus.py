@@ -1,0 +1,420 @@
+import csv
+import gzip
+import io
+import json
+import os
+import random
+from xml.sax.saxutils import escape
+
+import datasets
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from vanilla_transformer.data.corpus import read_corpus
+from vanilla_transformer.errors import UserError
+
+PAIRS = [
+    ("Girls are running across the meadow.", "Mädchen laufen über die Wiese."),
+    ('He said "no"; then, he left.', "Er sagte „nein“; dann ging er für immer."),
+    ("NA", "null"),
+    ("007", "1.50"),
+    ("The street is wide, and it costs 3 €.", "Die Straße ist breit, und es kostet 3 €."),
+]
+REVERSED = [pair[::-1] for pair in PAIRS]
+ATTRIBUTION = "CC-BY 2.0 (France) Attribution: example #1"
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def tsv(rows):
+    return "".join("\t".join(row) + "\n" for row in rows)
+
+
+def tmx(units, doctype=""):
+    body = "".join(
+        "<tu>" + "".join(f'<tuv xml:lang="{code}"><seg>{text}</seg></tuv>' for code, text in unit) + "</tu>\n"
+        for unit in units
+    )
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{doctype}<tmx><header/><body>{body}</body></tmx>\n'
+
+
+def po(pairs, language="de"):
+    quoted = [[json.dumps(text, ensure_ascii=False) for text in pair] for pair in pairs]
+    entries = "".join(f"msgid {source}\nmsgstr {target}\n\n" for source, target in quoted)
+    return f'msgid ""\nmsgstr ""\n"Language: {language}\\n"\n\n{entries}'
+
+
+def records(pairs):
+    return [{"en": source, "de": target} for source, target in pairs]
+
+
+def json_lines(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+TEXT_FORMATS = {
+    "c.tsv": lambda pairs: tsv([("en", "de"), *pairs]),
+    "c.csv": lambda pairs: table([("en", "de"), *pairs]),
+    "semicolons.csv": lambda pairs: table([("en", "de"), *pairs], delimiter=";"),
+    "c.json": lambda pairs: json.dumps(
+        [{"translation": r} for r in records(pairs)], ensure_ascii=False, indent=1
+    ),
+    "c.jsonl": lambda pairs: json_lines(records(pairs)),
+    "c.tmx": lambda pairs: tmx(
+        [("en-US", escape(source)), ("DE", escape(target))] for source, target in pairs
+    ),
+    "c.po": po,
+}
+SAVED_AS = {
+    "utf-8": str.encode,
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "windows": lambda text: text.encode("cp1252"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "no last line feed": lambda text: text.rstrip("\n").encode(),
+}
+
+
+def pairs_in(path, source="en", target="de", **options):
+    corpus = read_corpus(path, source, target, **options)
+    assert corpus.column_names == ["source", "target"]
+    return list(zip(corpus["source"], corpus["target"], strict=True))
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def save_paired(save):
+    def write(pairs, encode=str.encode, prefix="train", suffix=""):
+        for side, language in enumerate(["en", "de"]):
+            path = save(f"{prefix}.{language}{suffix}", encode("".join(pair[side] + "\n" for pair in pairs)))
+        return path.parent / prefix
+
+    return write
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(UserError) as error:
+        pairs_in(*arguments, **options)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_a_file_as_people_save_it_gives_the_same_pairs(name, save):
+    text = TEXT_FORMATS[name](PAIRS)
+    for way, encode in SAVED_AS.items():
+        assert pairs_in(save(name, encode(text))) == PAIRS, way
+    assert pairs_in(save(name.upper() + ".gz", gzip.compress(text.encode())), "de", "en") == REVERSED
+
+
+def test_paired_files_as_people_save_them(save_paired, tmp_path):
+    for way, encode in SAVED_AS.items():
+        assert pairs_in(save_paired(PAIRS, encode)) == PAIRS, way
+    assert pairs_in(tmp_path / "train.de", "de", "en") == REVERSED
+    assert (
+        pairs_in(save_paired(PAIRS[:2], lambda text: gzip.compress(text.encode()), "val", ".gz")) == PAIRS[:2]
+    )
+    assert pairs_in(tmp_path) == PAIRS
+    assert pairs_in(tmp_path, split="validation") == PAIRS[:2]
+
+
+def random_pairs(seed, extra):
+    chooser = random.Random(seed)
+    pieces = [*"ab \"',;|\\#&<é你😀\x85\u2028", "NA", "null", "007", "</s>", *extra]
+    texts = ["".join(chooser.choices(pieces, k=chooser.randint(1, 6))) for _ in range(40)]
+    return [pair for pair in zip(texts[::2], texts[1::2], strict=True) if all(map(str.strip, pair))]
+
+
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_random_text_stays_text(name, save):
+    for seed in range(15):
+        pairs = random_pairs(seed, extra="" if name == "c.tsv" else "\t\n")
+        assert pairs_in(save(name, TEXT_FORMATS[name](pairs))) == pairs, seed
+
+
+def test_random_text_in_paired_files_and_quoted_tsv(save, save_paired):
+    for seed in range(15):
+        pairs = random_pairs(seed, extra="\t\x0c\x1c")
+        assert pairs_in(save_paired(pairs)) == pairs, seed
+        pairs = random_pairs(seed, extra="\t\n")
+        assert pairs_in(save("c.tsv", table([("en", "de"), *pairs], delimiter="\t"))) == pairs, seed
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [('"', '"'), ("a", "b")],
+        [('"Hello', "Hallo"), ('Bye"', "Tschüss")],
+        [('"Hello."', '"Hallo."'), ("Bye.", "Tschüss.")],
+        [('A 5" nail', '"Ein Nagel'), ("a", "b")],
+    ],
+)
+def test_quotes_in_a_plain_tsv_are_text(pairs, save):
+    assert pairs_in(save("c.tsv", tsv([("en", "de"), *pairs]))) == pairs
+    assert pairs_in(save("c.tsv", tsv(pairs)), 1, 2) == pairs
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        [("EN ", "De")],
+        [("English", "Deutsch")],
+        [("英文", "德文")],
+        [("text_en-GB", "German sentence")],
+        [("source", "target")],
+        [("My corpus, second edition",), ("Exported", "2024"), (), ("", ""), ("en", "de")],
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_headers_titles_and_empty_rows(top, delimiter, save):
+    path = save("c.csv", table([*top, *PAIRS[:2], (), ("", ""), *PAIRS[2:]], delimiter=delimiter))
+    assert pairs_in(path) == PAIRS
+    assert pairs_in(path, "de", "en") == REVERSED
+
+
+def test_a_csv_typed_with_spaces(save):
+    assert pairs_in(save("c.csv", 'en, de\nHi., "Hallo, du."\nYes., Ja.\n')) == [
+        ("Hi.", "Hallo, du."),
+        ("Yes.", "Ja."),
+    ]
+
+
+def test_without_a_header_the_text_shows_the_direction(save, caplog):
+    pairs = [
+        ("Hi.", "你好。"),
+        ("Where is the station?", "车站在哪里？"),
+        ("Thank you very much.", "非常感谢。"),
+    ]
+    path = save("cmn.txt", "\ufeffA title\n" + tsv((*pair, ATTRIBUTION) for pair in pairs))
+    backwards = [pair[::-1] for pair in pairs]
+    assert pairs_in(path, "en", "zh") == pairs_in(path, None, None) == pairs
+    assert pairs_in(path, "cmn", "eng") == pairs_in(path, "2", "1") == pairs_in(path, "zh", None) == backwards
+    numbered = save("c.tsv", tsv((str(number), "en", "de", *pair) for number, pair in enumerate(PAIRS)))
+    assert pairs_in(numbered, "de", "en") == REVERSED
+    caplog.clear()
+    assert pairs_in(save("c.tsv", tsv(PAIRS[2:4]))) == PAIRS[2:4]
+    assert "column 1 is read as en" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "listed"),
+    [
+        ("c.csv", table([("left", "right"), *PAIRS]), "'left', 'right'"),
+        ("c.tsv", tsv([("en", "fr"), *PAIRS]), "'en', 'fr'"),
+        ("c.tsv", tsv([("French", "Spanish"), *PAIRS]), "'French', 'Spanish'"),
+        ("c.tsv", tsv([("Original", "Translation"), *PAIRS]), "'Original', 'Translation'"),
+        ("c.csv", "en-US,en-GB,de\ncolor,colour,Farbe\n", "'en-US', 'en-GB', 'de'"),
+        ("c.csv", "en,en,de\ncolor,colour,Farbe\n", "'en', 'en', 'de'"),
+        ("c.csv", "id,from,to,sourceString,targetString\n1,en,de,a,b\n2,en,de,c,d\n", "'sourceString'"),
+        ("c.tsv", tsv([("Hallo.", ATTRIBUTION)]), "'Hallo.'"),
+        ("c.jsonl", '{"translation": {"en": "a", "fr": "b"}}', "'translation.en', 'translation.fr'"),
+        ("c.tmx", tmx([[("en", "a"), ("fr", "b")]]), "'en', 'fr'"),
+        ("c.tmx", tmx([[("en", "a"), ("de-CH", "b"), ("de-AT", "c")]]), "'de-CH', 'de-AT'"),
+    ],
+)
+def test_ambiguous_columns_are_listed(name, text, listed, save):
+    assert listed in refusal(save(name, text))
+
+
+def test_columns_by_name_by_number_or_left_over(save):
+    path = save("c.csv", table([("id", "sourceString", "targetString"), *(("1", *pair) for pair in PAIRS)]))
+    assert pairs_in(path, "sourcestring", "targetString") == pairs_in(path, 2, 3) == PAIRS
+    assert "by number" in refusal(path, 0, 1)
+    assert pairs_in(save("c.jsonl", json_lines(records(PAIRS))), "de", None) == REVERSED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("c.csv", 'en,de\na,b\n"open,c\nd,e\n', "line 3"),
+        ("c.csv", "en,de\na,b\nHello, world,Hallo\n", "line 3, has 3 cells"),
+        ("c.tsv", "en\tde\na\tb\tc\n", "line 2, has 3 cells"),
+        ("c.txt", "One sentence.\nAnother one.\n", "single column"),
+        ("c.csv", "en,de\n", "no sentence pairs"),
+        ("c.tsv", "", "no sentence pairs"),
+        ("c.jsonl", '{"en": "a", "de": "b"}\n{"en": \n', "line 2"),
+        ("c.jsonl", '{"en": "a", "de": ["b", "c"]}', "a list"),
+        ("c.jsonl", '{"en": "a", "de": "b"}\n{"EN": "c", "DE": "d"}', "record 2"),
+        ("c.jsonl", '{"en": "a", "de": "\\ud800"}', "surrogates"),
+        ("c.json", "7", "holds no pair"),
+        ("c.tmx", "<tmx><body>", "XML"),
+        ("c.po", po(PAIRS, "fr"), "into fr"),
+        ("c.po", 'msgid "a"\nmsgstr "bc\n', "line 2"),
+        ("c.xlsx", "en,de\n", "workbook"),
+        ("c.parquet", "en,de\n", "Cannot read"),
+        ("c.tsv.gz", gzip.compress(tsv(PAIRS).encode(), mtime=0)[:-20], "Cannot read"),
+        ("c.tsv", bytes(range(256)), "--encoding"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_file_is_refused_with_its_cause(name, content, cause, save):
+    assert cause in refusal(save(name, content))
+
+
+def test_paired_files_must_be_aligned(save, tmp_path):
+    save("train.en", "one\n\nthree\n\n\n")
+    save("train.de", "eins\nzwei\ndrei\n")
+    assert pairs_in(tmp_path / "train") == [("one", "eins"), ("", "zwei"), ("three", "drei")]
+    save("train.en", "one\ntwo\n")
+    assert "train.en has 2 lines" in (message := refusal(tmp_path / "train")) and "has 3" in message
+    assert "train.de, train.en" in refusal(tmp_path / "train", "en", "fr")
+    assert "no corpus" in refusal(tmp_path / "missing")
+
+
+def test_encodings(save):
+    chinese = [("Thank you very much.", "非常感谢你的帮助。"), ("Where is the station?", "车站在哪里？")]
+    assert pairs_in(save("c.csv", table([("en", "zh"), *chinese]).encode("gbk")), "en", "zh") == chinese
+    text = tsv([("en", "de"), *[("plain", "text")] * 5000, *PAIRS])
+    for encoding in ("utf-8", "cp1252"):  # the evidence comes late
+        assert pairs_in(save("c.tsv", text.encode(encoding)))[-5:] == PAIRS
+    assert "line 5002" in refusal(save("c.tsv", text.encode("cp1252")), encoding="utf-8")
+    path = save("c.tsv", "en\tde\nbig\tgroß\n".encode("cp850"))
+    assert pairs_in(path, encoding="cp850") == [("big", "groß")]
+    assert "no encoding" in refusal(path, encoding="klingon")
+
+
+def test_a_changed_file_is_never_served_stale(save, cache_folder):
+    path = save("c.tsv", "en\tde\na\tb\n")
+    stat = path.stat()
+    assert pairs_in(path) == pairs_in(path) == [("a", "b")]
+    assert len(list(cache_folder.iterdir())) == 1
+    save("c.tsv", "en\tde\nc\td\n")
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert pairs_in(path) == [("c", "d")]
+
+
+def test_json_numbers_and_gaps(save):
+    path = save("c.json", '{"data": [{"en": 1.50, "de": 7}, {"en": "a", "de": null}, {"de": "b"}]}')
+    assert pairs_in(path) == [("1.50", "7"), ("a", ""), ("", "b")]
+    assert pairs_in(save("c.json", json_lines(records(PAIRS)))) == PAIRS
+    assert pairs_in(save("c.json", json.dumps(PAIRS))) == PAIRS
+
+
+def test_workbooks(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes for the reader"])
+    sheet = workbook.create_sheet("Pairs")
+    for row in [("Title",), (), (None, "EN", "DE"), *((None, *pair) for pair in PAIRS), (), (None, 7, 2.5)]:
+        sheet.append(row)
+    workbook.save(tmp_path / "c.xlsx")
+    assert pairs_in(tmp_path / "c.xlsx") == [*PAIRS, ("7", "2.5")]
+    workbook.copy_worksheet(sheet).title = "Test"
+    workbook.save(tmp_path / "c.xlsx")
+    assert "['Pairs', 'Test']" in refusal(tmp_path / "c.xlsx")
+
+
+def test_tmx_markup_regions_and_missing_languages(save, caplog):
+    marked = 'Press <bpt i="1">&lt;b&gt;</bpt><hi>Save</hi><ept i="1">&lt;/b&gt;</ept>'
+    marked += "<!-- a comment --> &amp; go<ph>{1}</ph>."
+    units = [
+        [("en-US", marked), ("de", "Los")],
+        [("en", "Alone")],
+        [("de-DE", "Tee"), ("fr", "Thé"), ("en_GB", "Tea")],
+    ]
+    assert pairs_in(save("c.tmx", tmx(units))) == [("Press Save & go.", "Los"), ("Tea", "Tee")]
+    assert "1 of 3 units" in caplog.text
+
+
+def test_xml_entities_fetch_nothing_and_cannot_multiply(save):
+    unit = [[("en", "&e9;"), ("de", "b")]]
+    external = f'<!DOCTYPE tmx [<!ENTITY e9 SYSTEM "{save("private.txt", "private").as_uri()}">]>'
+    assert "self-contained" in refusal(save("c.tmx", tmx(unit, external)))
+    nested = "".join(f'<!ENTITY e{level + 1} "{f"&e{level};" * 10}">' for level in range(9))
+    assert "self-contained" in refusal(
+        save("c.tmx", tmx(unit, f'<!DOCTYPE tmx [<!ENTITY e0 "ha">{nested}]>'))
+    )
+    declared = f'<!DOCTYPE tmx SYSTEM "{save("tmx14.dtd", "not a DTD").as_uri()}">'
+    assert pairs_in(save("c.tmx", tmx([[("en", "a"), ("de", "b")]], declared))) == [("a", "b")]
+
+
+def test_gettext_plurals_contexts_and_guesses(save):
+    header = '"PO-Revision-Date: YEAR-MO-DA HO:MI+ZONE\\n"\n"POT-Creation-Date: 2020-01-02\\n"\n'
+    text = (
+        po([]).rstrip()
+        + "\n"
+        + header
+        + """
+msgctxt "menu"
+msgid "Open"
+msgstr "Öffnen"
+
+msgctxt "state"
+msgid "Open"
+msgstr ""
+"Off"
+"en"
+
+msgid "One file"
+msgid_plural "%d files"
+msgstr[0] "Eine Datei"
+msgstr[1] "%d Dateien"
+
+#, fuzzy
+msgid "Guess"
+msgstr "Falsch"
+
+msgid "Untranslated"
+msgstr ""
+
+#~ msgid "Old"
+#~ msgstr "Alt"
+"""
+    )
+    expected = [("Open", "Öffnen"), ("Open", "Offen"), ("One file", "Eine Datei"), ("%d files", "%d Dateien")]
+    assert pairs_in(save("c.po", text)) == pairs_in(save("c.po", text), "msgid", "msgstr") == expected
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet_and_datasets_in_both_layouts(nested, tmp_path):
+    rows = [{"translation": record} if nested else record for record in records(PAIRS)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "c.parquet")
+    dataset = datasets.Dataset.from_list(rows)
+    datasets.DatasetDict(train=dataset, dev=dataset.select([1])).save_to_disk(tmp_path / "saved")
+    for corpus in (tmp_path / "c.parquet", dataset, tmp_path / "saved"):
+        assert pairs_in(corpus) == PAIRS
+    assert pairs_in(tmp_path / "saved", split="validation") == PAIRS[1:2]
+    assert "['train', 'dev']" in refusal(tmp_path / "saved", split="test")
+
+
+@pytest.fixture
+def repository(save):
+    """A dataset repository with a config for each language pair."""
+    save("repository/de-en.csv", table([("en", "de"), *PAIRS[2:4]]))
+    save("repository/fr-en.csv", "en,fr\nyes,oui\n")
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}.csv\n" for name in ("fr-en", "de-en"))
+    return save("repository/README.md", f"---\nconfigs:\n{configs}---\n").parent
+
+
+def test_a_folder_is_read_by_config(repository):
+    assert pairs_in(repository) == pairs_in(f"{repository}:de-en") == PAIRS[2:4]
+    assert "fr-en" in refusal(repository, "en", "es")
+
+
+def test_a_hub_id_is_read_by_config_and_its_text_stays_text(repository, monkeypatch):
+    for name in ("load_dataset", "get_dataset_config_names"):
+        function = getattr(datasets, name)
+
+        def from_folder(path, function=function, **options):
+            return function({"owner/corpus": str(repository)}[path], **options)
+
+        monkeypatch.setattr(datasets, name, from_folder)
+    assert pairs_in("owner/corpus") == PAIRS[2:4]
+    assert pairs_in("owner/corpus:fr-en", "fr", "en") == [("oui", "yes")]
+    assert "Cannot load owner/other" in refusal("owner/other")
+    assert "no corpus" in refusal("owner/mistyped.tsv")
