@@ -9,9 +9,11 @@ from typing import Any
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
 from .errors import UserError
+from .model import shortcuts
 from .model.configuration import VanillaTransformerConfig
 from .model.embedding import sinusoidal_table
 from .model.modeling import VanillaTransformerForConditionalGeneration, VanillaTransformerModel
+from .translation.pipeline import register_pipeline
 
 # Imported on first use, as they bring in datasets, sacreBLEU, Numba or matplotlib.
 _LAZY_NAMES = {
@@ -40,10 +42,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
 
 
+shortcuts.import_kernels = lambda name: import_module(f".kernels.{name}", __name__)
+
 AutoConfig.register(VanillaTransformerConfig.model_type, VanillaTransformerConfig)
 AutoModel.register(VanillaTransformerConfig, VanillaTransformerModel)
 AutoModelForSeq2SeqLM.register(VanillaTransformerConfig, VanillaTransformerForConditionalGeneration)
-# Saving copies model/ into the checkpoint, which then also loads where the package is not installed.
-VanillaTransformerConfig.register_for_auto_class()
-VanillaTransformerModel.register_for_auto_class("AutoModel")
-VanillaTransformerForConditionalGeneration.register_for_auto_class("AutoModelForSeq2SeqLM")
+VanillaTransformerConfig.register_for_auto_class()  # saving then copies model/ into the checkpoint
+register_pipeline()

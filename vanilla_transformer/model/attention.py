@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from .scope import Scope
 from .shortcuts import training_kernels
 
+LONGEST_FOR_CPU_KERNEL = 256  # on longer sentences torch's blocked kernel is faster
+
 
 def scaled_dot_product_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None
@@ -51,7 +53,7 @@ class Heads(nn.Module):
         self.count = count
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
-        if scope.queries.starts is not None and scope.keys.starts is not None and not scope.use_formula:
+        if scope.is_packed and not scope.use_formula and scope.keys.length <= LONGEST_FOR_CPU_KERNEL:
             by_head = [rows.unflatten(1, (self.count, -1)) for rows in (queries, keys, values)]
             if kernels := training_kernels(*by_head):  # needs no grid, so it never touches padding
                 return kernels.packed_attention(*by_head, scope).flatten(1)

@@ -1,8 +1,19 @@
 """The model's sizes and its few architectural switches."""
 
-from typing import Any, Self
+import sys
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import PreTrainedConfig
+
+# Saving a config copies this file into the checkpoint, with every file that it names in an import. So the
+# whole model goes along, and `trust_remote_code=True` loads it where the package is not installed.
+if TYPE_CHECKING:
+    from .modeling import VanillaTransformerModel  # noqa: F401
+
+AUTO_MAP = {
+    "AutoModel": "modeling.VanillaTransformerModel",
+    "AutoModelForSeq2SeqLM": "modeling.VanillaTransformerForConditionalGeneration",
+}
 
 # base and big are the paper's (Table 3); tiny and small suit small corpora and CPUs.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -12,6 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "big": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
 }
 ACTIVATIONS = ("relu", "swish", "gelu")
+LORA_TARGETS = ["q_proj", "v_proj"]  # as for BART
 
 
 class VanillaTransformerConfig(PreTrainedConfig):
@@ -56,7 +68,7 @@ class VanillaTransformerConfig(PreTrainedConfig):
     target_language: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        super().__post_init__(**kwargs)
+        super().__post_init__(**{"auto_map": dict(AUTO_MAP)} | kwargs)
         self._require_positive("d_model", "num_heads")
         if None in (self.d_k, self.d_v) and self.d_model % self.num_heads:
             raise ValueError(
@@ -76,6 +88,13 @@ class VanillaTransformerConfig(PreTrainedConfig):
         if name not in PRESETS:
             raise ValueError(f"There is no preset {name!r}: choose one of {', '.join(PRESETS)}.")
         return cls(**PRESETS[name] | overrides)
+
+    def to_dict(self) -> dict[str, Any]:
+        # PEFT calls this just before it looks up a model type's LoRA targets, so the entry is there in time
+        # whichever library was imported first, and nobody has to import PEFT for it.
+        if peft := sys.modules.get("peft.utils.constants"):
+            peft.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(self.model_type, LORA_TARGETS)
+        return super().to_dict()
 
     @property
     def output_vocab_size(self) -> int:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
+from .decoding import Decoding
 from .scope import padding_mask
-from .search import Hypothesis, SearchOptions, beam_search, paper_length
+from .search import Hypothesis, SearchOptions, paper_length
 from .settings import is_covered, is_valid, merge_settings, to_search_options
 from .shortcuts import decoding_kernels, is_traced, is_watched
-from .steps import TorchSteps
 
 SEARCH_INPUTS = {"input_ids", "attention_mask", "decoder_input_ids", "labels"}  # stock ignores labels too
 
@@ -36,7 +36,7 @@ def _can_search(model: Any, settings: GenerationConfig, options: SearchOptions) 
     )
 
 
-class TranslationMixin(GenerationMixin):
+class SearchGenerationMixin(GenerationMixin):
     @torch.no_grad()
     def generate(
         self,
@@ -62,12 +62,7 @@ class TranslationMixin(GenerationMixin):
             sources = _unpadded(source, rest["attention_mask"])
             prefixes = prefixes or [[options.start_token]] * len(source)
             if sources and len(prefixes) == len(sources) and _can_search(self, settings, options):
-                if kernels := decoding_kernels(self):
-                    results = kernels.search(sources, options, prefixes=prefixes)
-                else:
-                    results = beam_search(
-                        TorchSteps(self, sources), list(map(len, sources)), options, prefixes
-                    )
+                results = (decoding_kernels(self) or Decoding(self)).search(sources, options, None, prefixes)
                 return _padded(results, prefixes, options, settings.pad_token_id).to(source.device)
 
         _apply_to_stock_loop(options, settings, rest, prefix_length)

@@ -12,7 +12,7 @@ from transformers.utils import can_return_tuple
 from .caches import CACHE_NAME
 from .configuration import VanillaTransformerConfig
 from .embedding import LearnedPositions
-from .generation import TranslationMixin
+from .generation import SearchGenerationMixin
 from .loss import IGNORED, projected_loss, smoothed_loss
 from .scope import Layout, padding_mask
 from .settings import paper_generation_config
@@ -52,6 +52,9 @@ class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
         super().__init__(config)
         self.encoder = Encoder(config)
         self.decoder = Decoder(config)
+        if config.decoder_start_token_id == config.pad_token_id:  # OPUS-MT: reading it must not train it
+            for stack in (self.encoder, self.decoder):
+                stack.embed_tokens.padding_idx = config.pad_token_id
         if config.target_vocab_size is None:
             self._tied_weights_keys = {"decoder.embed_tokens.weight": "encoder.embed_tokens.weight"}
         self.post_init()
@@ -109,7 +112,7 @@ class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
         )
 
 
-class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedModel, TranslationMixin):
+class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedModel, SearchGenerationMixin):
     """The whole of Figure 1. One matrix serves both embeddings and the last linear (section 3.4)."""
 
     def __init__(self, config: VanillaTransformerConfig) -> None:

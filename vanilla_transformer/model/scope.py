@@ -73,3 +73,7 @@ class Scope:
     cache: Cache = no_cache
     use_formula: bool = False  # compute attention as written, in place of a fused kernel
     maps: list[Tensor] | None = None  # a list collects each layer's attention weights
+
+    @property
+    def is_packed(self) -> bool:
+        return self.queries.starts is not None and self.keys.starts is not None

@@ -21,6 +21,7 @@ class TorchSteps:
         ids = self.source.to_grid(self._indices([token for source in sources for token in source]))
         encoded = model.model.encoder(ids, self.source_real, return_dict=True)
         self.memory = self.source.to_rows(encoded.last_hidden_state)
+        self.sentences = self._indices(range(len(sources)))  # those still being translated
         self.sentence_of_row = list(range(len(sources)))
         self.position = 0
         self.past: dict[int, KeysAndValues] = {}  # by layer: [rows, heads, position, d_head]
@@ -68,7 +69,7 @@ class TorchSteps:
         self.sentence_of_row = [sentence for sentence, _ in places]
         if len(kept) < len(self.source_real):  # finished sentences leave the batch
             index = self._indices(kept)
-            self.source_real = self.source_real[index]
+            self.sentences, self.source_real = self.sentences[index], self.source_real[index]
             self.projected_memory = {
                 layer: (keys[index], values[index]) for layer, (keys, values) in self.projected_memory.items()
             }
@@ -87,7 +88,7 @@ class TorchSteps:
 
     def _recall_memory(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
         if layer not in self.projected_memory:
-            keys, values = (self.source.split_heads(rows, self.heads) for rows in project())
+            keys, values = (self.source.split_heads(rows, self.heads)[self.sentences] for rows in project())
             self.projected_memory[layer] = keys, values
         return self.projected_memory[layer]
 

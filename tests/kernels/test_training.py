@@ -1,0 +1,102 @@
+"""The training kernels against torch's operators."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from toy_models import gradients, toy_batch, toy_model
+
+from vanilla_transformer.kernels import threads, training
+from vanilla_transformer.kernels.int16 import Lines, int16_products
+from vanilla_transformer.model import shortcuts
+
+
+@pytest.fixture(autouse=True, params=[1, 2], ids="{} threads".format)
+def kernels_at_any_size(request, monkeypatch):
+    monkeypatch.setattr(shortcuts, "SMALLEST_KERNEL_INPUT", 1)
+    torch.set_num_threads(request.param)
+    assert threads.available_threads() >= 1
+    yield
+    torch.set_num_threads(1)
+
+
+def step(model, batch):
+    loss = model(**batch, num_items_in_batch=(batch["labels"] != -100).sum()).loss
+    return loss, gradients(model, loss)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"d_k": 40, "d_v": 8, "output_bias": True}, {"num_heads": 1}], ids=str
+)
+def test_kernels_equal_torch(settings, monkeypatch):
+    model, batch = toy_model(**settings).train(), toy_batch((5, 19, 0, 1, 8), (17, 3, 6, 0, 1))
+    launched = set()
+    monkeypatch.setattr(
+        training, "launch", lambda kernel, *rest: (launched.add(kernel), threads.launch(kernel, *rest))
+    )
+    actual = step(model, batch)
+    assert len(launched) == 4
+    monkeypatch.setattr(shortcuts, "import_kernels", None)
+    assert_close(actual, step(model, batch))
+
+
+def test_fused_dropout_has_its_rate_and_the_same_mask_both_ways():
+    norm = toy_model(dropout=0.3).model.encoder.layers[0].feed_forward_norm.train()
+    x, update = (torch.randn(8000, 32, requires_grad=True) for _ in range(2))
+    direction = torch.randn(8000, 32)
+    out = norm(x, update)
+    x_gradient, update_gradient = torch.autograd.grad(out, (x, update), direction)
+    kept = (update_gradient != 0).float()
+    assert kept.mean().item() == pytest.approx(0.7, abs=0.005)
+    assert torch.corrcoef(kept.T).fill_diagonal_(0).abs().max() < 0.06
+    expected = torch.nn.functional.layer_norm(x + update * kept / 0.7, (32,), norm.weight, norm.bias)
+    assert_close(out, expected, atol=1e-4, rtol=1e-4)
+    assert_close(x_gradient, torch.autograd.grad(expected, x, direction)[0], atol=1e-4, rtol=1e-4)
+    assert not torch.equal(norm(x, update), out)
+
+
+def test_checkpointing_redraws_the_same_dropout():
+    model, batch = toy_model(dropout=0.2).train(), toy_batch()
+    torch.manual_seed(1)
+    expected = step(model, batch)
+    model.gradient_checkpointing_enable()
+    torch.manual_seed(1)
+    assert_close(step(model, batch), expected)
+
+
+def test_a_label_outside_the_vocabulary_is_an_error():
+    model, batch = toy_model().train(), toy_batch()
+    batch["labels"][0, -1] = 37
+    with pytest.raises(IndexError, match="37 tokens"):
+        step(model, batch)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 37, 265), (50, 3, 513), (302, 17, 16)], ids=str)
+def test_integer_products_at_awkward_sizes(shape):
+    rows, columns, length = shape
+    torch.manual_seed(0)
+    a = torch.randn(rows, length) * torch.logspace(-8, 4, rows)[:, None]
+    b = torch.randn(columns, length)
+    b[0] = a[-1]  # parallel lines come closest to overflow
+    bound = 2e-4 * a.norm(dim=1)[:, None] * b.norm(dim=1)
+    for left in (Lines.of(a), Lines.of(a.T, columns=True)):
+        for right in (Lines.of(b, in_panels=True), Lines.of(b.T, columns=True)):
+            assert ((left.times(right) - a @ b.T).abs() <= bound).all()
+    a[0, 0] = torch.nan
+    assert Lines.of(a).times(right)[0].isnan().all()
+
+
+def test_int16_gradients_are_close_and_evaluation_is_exact():
+    model, batch = (
+        toy_model(output_bias=True, activation="swish").train(),
+        toy_batch((40, 30, 9), (290, 21, 7)),
+    )
+    loss, expected = step(model, batch)
+    logits = model.eval()(**batch).logits
+    with int16_products(model):
+        assert torch.equal(model(**batch).logits, logits)
+        rounded_loss, actual = step(model.train(), batch)
+    assert type(model.lm_head) is torch.nn.Linear
+    assert_close(rounded_loss, loss, atol=1e-3, rtol=0)
+    for name, gradient in expected.items():
+        if "k_proj.bias" not in name:  # zero but for rounding
+            assert 0 < (actual[name] - gradient).norm() < 5e-3 * gradient.norm(), name
