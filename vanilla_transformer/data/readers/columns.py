@@ -93,8 +93,8 @@ def choose_columns(
     ):
         return orient(roles, sample, request)
     # A side that was not named is the one that is left over.
-    others = roles or [index for index, column in enumerate(columns) if language_tag(bare_label(column))]
-    others = others if len(others) > 1 else range(len(columns))
+    languages = [index for index, column in enumerate(columns) if language_tag(bare_label(column))]
+    others = roles or (languages if len(languages) > 1 else range(len(columns)))
     if sources and not request.target:
         targets = [index for index in others if index not in sources]
     if targets and not request.source:

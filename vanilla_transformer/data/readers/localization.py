@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from babel.messages.pofile import PoFileError, read_po
 from lxml import etree
@@ -97,8 +98,8 @@ def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
             f"{path} is not a valid PO file ({error}): repair it, or check it with msgfmt."
         ) from error
 
-    messages = [message for message in catalog if message.id]
-    pairs = []
+    messages: list[Any] = [message for message in catalog if message.id]
+    pairs: list[Pair] = []
     for message in messages:
         if isinstance(message.id, str):
             forms = [(message.id, message.string)]
