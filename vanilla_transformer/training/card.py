@@ -1,0 +1,161 @@
+"""The model card. It may be published, so it holds no sentence of the corpus and no local path."""
+
+import html
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+from transformers import PreTrainedConfig
+
+CARD = """\
+---
+{metadata}
+---
+
+# {name}
+
+The encoder-decoder Transformer of *Attention Is All You Need* (Vaswani et al. 2017), trained to
+translate{pair}. It has {config.encoder_layers} + {config.decoder_layers} layers, d_model {config.d_model},
+d_ff {config.d_ff}, {config.num_heads} heads and a vocabulary of {config.vocab_size:,} tokens.
+
+## Use
+
+```python
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+checkpoint = {checkpoint}
+model = AutoModelForSeq2SeqLM.from_pretrained(checkpoint, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=True)
+inputs = tokenizer(["Hello."], return_tensors="pt", padding=True)
+print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))
+```
+
+`trust_remote_code` runs the Python files beside the weights. It is not needed after
+`import vanilla_transformer`.
+
+{sections}
+## Limits
+
+The model translates one sentence at a time, in one direction. It knows only text like its training data, and
+can repeat that data's errors and biases. The data's terms of use may also bind the model.
+"""
+
+NOT_LANGUAGES = {"src", "tgt", "trg", "ref", "in", "out"}  # column names and suffixes that look like codes
+
+
+def describe_origin(origin: object) -> dict[str, Any]:
+    """A corpus or checkpoint as the public may see it: its Hub id, or only the last part of its path."""
+    if not isinstance(origin, str | os.PathLike):
+        return {"name": "a dataset in memory", "on_hub": False}
+    path = Path(origin).expanduser()
+    looks_like_id = isinstance(origin, str) and re.fullmatch(
+        r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", origin, re.ASCII
+    )
+    if looks_like_id and not path.parent.is_dir():
+        return {"name": str(origin).partition(":")[0], "on_hub": True}
+    return {"name": Path(os.path.abspath(path)).name, "on_hub": False}  # noqa: PTH100 (keeps a link's name)
+
+
+def write_card(
+    folder: Path, config: PreTrainedConfig, name: str, hub_id: str | None, summary: dict[str, Any]
+) -> None:
+    base, scores = summary["fine_tuned_from"], summary["scores"]
+    corpus, validation = summary["corpus"], summary["validation"] or summary["corpus"]
+    left_out = ", ".join(f"{count:,} ({reason})" for reason, count in summary["left_out"].items())
+    lines = [
+        "## Data\n",
+        f"- Corpus: {as_text(corpus['name'])}, of which {summary['training_pairs']:,} pairs were trained on",
+        f"- Left out: {left_out or 'none'}",
+        f"- Validation: {'' if summary['validation'] else 'held out from '}{as_text(validation['name'])}",
+        f"- Validation sources that also occur in training: {summary['overlap']:,}",
+        "\n## Recipe\n",
+        f"The {summary['recipe']} recipe, {'from ' + as_text(base['name']) if base else 'from scratch'}, "
+        f"for {summary['steps']:,} steps ({summary['epochs']:.1f} epochs) on {summary['hardware']}, "
+        f"with seed {summary['seed']}. The model is {summary['weights']}.\n",
+        "| Setting | Value |\n|---|---|",
+        *(f"| `{setting}` | {value} |" for setting, value in summary["plan"].items() if value is not None),
+    ]
+    metadata: dict[str, Any] = {
+        "datasets": [corpus["name"]] if corpus["on_hub"] else None,
+        "base_model": base["name"] if base and base["on_hub"] else None,
+    }
+    if scores:
+        search = "greedy search" if scores["num_beams"] == 1 else f"a beam of {scores['num_beams']}"
+        metrics = {"bleu": "BLEU", "chrf": "chrF"}
+        lines += [
+            "\n## Scores\n",
+            f"On {scores['segments']:,} validation pairs, with {search}. These pairs also steered the run, "
+            "so expect a test set to score somewhat lower.\n",
+            *(
+                f"- {label} {scores[key]:.2f} (`{scores[key + '_signature']}`)"
+                for key, label in metrics.items()
+            ),
+        ]
+        dataset = {
+            "dataset_name": _one_line(validation["name"]),
+            "dataset_type": validation["name"] if validation["on_hub"] else "custom",
+        }
+        results = [
+            EvalResult(
+                "translation",
+                metric_type=key,
+                metric_name=label,
+                metric_value=round(scores[key], 2),
+                dataset_split="validation",
+                **dataset,
+            )
+            for key, label in metrics.items()
+        ]
+        metadata |= {"metrics": list(metrics), "eval_results": results, "model_name": _one_line(name)}
+    _write(folder, config, name, hub_id, lines, metadata)
+
+
+def write_average_card(
+    folder: Path, config: PreTrainedConfig, name: str, paths: Sequence[str | os.PathLike[str]]
+) -> None:
+    lines = ["## Recipe\n", "The mean of these checkpoints' weights. It has not been scored.\n"]
+    lines += [f"- {as_text(describe_origin(path)['name'])}" for path in paths]
+    _write(folder, config, name, None, lines, {})
+
+
+def as_text(text: str) -> str:
+    """Escape what Markdown or HTML would act on. An underscore inside a word is already plain."""
+    escaped = re.sub(r"[\\`*\[\]|#~${}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    return html.escape(escaped, quote=False)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _write(
+    folder: Path,
+    config: PreTrainedConfig,
+    name: str,
+    hub_id: str | None,
+    lines: list[str],
+    metadata: dict[str, Any],
+) -> None:
+    source, target = (getattr(config, f"{side}_language", None) for side in ("source", "target"))
+    codes = [re.split("[-_]", language.lower())[0] for language in (source, target) if language]
+    codes = [code for code in codes if re.fullmatch("[a-z]{2,3}", code) and code not in NOT_LANGUAGES]
+    card_data = ModelCardData(
+        language=list(dict.fromkeys(codes)) or None,
+        library_name="transformers",
+        pipeline_tag="translation",
+        tags=["translation", "vanilla-transformer"],
+        **metadata,
+    )
+    card = CARD.format(
+        metadata=card_data.to_yaml(),
+        name=as_text(name),
+        pair=f" from {as_text(source)} to {as_text(target)}" if source and target else "",
+        config=config,
+        checkpoint=json.dumps(hub_id) if hub_id else '"."  # this folder',
+        sections="\n".join(lines) + "\n",
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")

@@ -1,0 +1,63 @@
+"""What the wall clock decides: how many more steps fit, and when a checkpoint is due."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SAVE_INTERVAL_SECONDS = 30
+SAVE_TIME_SHARE = 0.02  # a large model is saved less often
+FINAL_VALIDATIONS = 2.3  # of the last weights and of the average, with a margin
+UNTRAINED_VALIDATION_COST = 3  # training tokens per validation token: a young model writes long outputs
+
+
+class Clock:
+    def __init__(self, max_minutes: float | None) -> None:
+        self.started = time.monotonic()
+        self.budget = 60 * max_minutes if max_minutes else math.inf
+        self.deadline = math.inf
+        self.latest: dict[str, float] = {}  # seconds that each kind of work took last time ...
+        self.total: dict[str, float] = defaultdict(float)  # ... and in all
+        self.last_step_ended: float | None = None
+        self.last_saved = self.started
+        self.quickest_step = math.inf
+        self.steps_per_validation = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def start_training(self, progress: float, validation_batches: float) -> None:
+        """A resumed run gets the share of the time that it had left."""
+        self.total["preparation"] = self.elapsed
+        self.last_saved = time.monotonic()
+        self.steps_per_validation = UNTRAINED_VALIDATION_COST * validation_batches
+        if self.budget < math.inf:
+            spare = min(
+                max(3, self.budget / 5), 14
+            )  # for starting Python, and for writing the model and curves
+            self.deadline = time.monotonic() + (1 - progress) * (self.budget - spare - self.elapsed)
+
+    @contextmanager
+    def timing(self, work: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.latest[work] = time.monotonic() - began
+        self.total[work] += self.latest[work]
+        if work == "saving":
+            self.last_saved = time.monotonic()
+
+    def end_step(self) -> tuple[float, bool, bool]:
+        """How many more steps fit at this one's pace, whether a validation does, and whether to save."""
+        now = time.monotonic()
+        previous, self.last_step_ended = self.last_step_ended, now
+        if previous is None:  # the first step also compiles and allocates, so it says nothing about the pace
+            return (math.inf if now < self.deadline else 0), True, False
+        step = max(now - previous, 1e-6)
+        self.quickest_step = min(self.quickest_step, step)
+        validation = self.latest.get("validation", self.steps_per_validation * self.quickest_step)
+        saving = self.latest.get("saving", 0)
+        time_left = self.deadline - now - FINAL_VALIDATIONS * validation - 2 * saving
+        save_is_due = now - self.last_saved > max(SAVE_INTERVAL_SECONDS, saving / SAVE_TIME_SHARE)
+        return time_left / step, time_left > validation, save_is_due

@@ -1,0 +1,37 @@
+"""What the hardware can do, as far as planning a run needs to know."""
+
+from dataclasses import dataclass
+
+import torch
+
+# Useful arithmetic a second in training. These are nominal, not measured on the spot, so that a command
+# plans the same run on a busy machine as on an idle one. The clock, not this guess, ends a timed run.
+CPU_THREAD_FLOPS = 75e9
+CPU_THREAD_SCALING = 0.8  # n threads do the work of n ** 0.8
+CPU_BF16_GAIN = 1.5
+GPU_FLOPS = 20e12
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without instructions for it, bf16 is emulated and many times slower than fp32."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # of all processes together
+    processes: int = 1
+    fast_bf16: bool = False
+
+    @classmethod
+    def of(cls, device: torch.device, processes: int) -> "Machine":
+        fast_bf16 = has_fast_bf16(device)
+        cpu_flops = CPU_THREAD_FLOPS * torch.get_num_threads() ** CPU_THREAD_SCALING
+        flops = cpu_flops * (CPU_BF16_GAIN if fast_bf16 else 1) if device.type == "cpu" else GPU_FLOPS
+        return cls(flops * processes, processes, fast_bf16)
+
+    def tokens_in(self, minutes: float, parameters: int) -> float:
+        """A target token and its source token cost about 6 operations a parameter, forward and backward."""
+        return 60 * minutes * self.flops / (6 * parameters)

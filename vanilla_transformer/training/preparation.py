@@ -1,0 +1,150 @@
+"""From a request and its pairs to everything that the trainer needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+
+from vanilla_transformer.data.batching import TokenBatchSampler
+from vanilla_transformer.data.preparation import count_overlap, encode_corpus, learn_tokenizer
+from vanilla_transformer.errors import UserError
+from vanilla_transformer.model.configuration import VanillaTransformerConfig
+from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
+from vanilla_transformer.training import recipes
+from vanilla_transformer.training.arguments import planned_options
+from vanilla_transformer.training.batches import PaddedPairs
+from vanilla_transformer.training.checkpoints import RunState
+from vanilla_transformer.training.machine import Machine
+from vanilla_transformer.training.processes import say
+from vanilla_transformer.training.request import Request
+from vanilla_transformer.training.validation import Validation
+from vanilla_transformer.translation.checkpoint import load_checkpoint
+
+
+@dataclass
+class Prepared:
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    pairs: PaddedPairs
+    sampler: TokenBatchSampler
+    validation: Validation
+    state: RunState
+    steps_per_epoch: int
+    counts: dict[str, Any]  # of pairs and tokens, for the summary
+
+
+def prepare(
+    request: Request,
+    pairs: Dataset,
+    validation_pairs: Dataset,
+    arguments: TrainingArguments,
+    base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None,
+    checkpoint: Path | None,
+) -> Prepared:
+    """Start from `checkpoint` when resuming, else from `base` when fine-tuning, else from scratch."""
+    machine = Machine.of(arguments.device, arguments.world_size)
+    start = load_checkpoint(checkpoint) if checkpoint else base
+    config, tokenizer = (
+        (start[0].config, start[1]) if start else _new_config_and_tokenizer(request, pairs, machine)
+    )
+
+    max_tokens = min(
+        recipes.MAX_SENTENCE_TOKENS, config.max_position_embeddings or recipes.MAX_SENTENCE_TOKENS
+    )
+    encoded, left_out = encode_corpus(pairs, tokenizer, max_tokens)
+    _report_left_out(len(encoded), left_out, max_tokens)
+    validation = Validation(validation_pairs, tokenizer, max_tokens)
+    source_lengths, target_lengths = (
+        encoded.data[column].to_numpy() for column in ("source_length", "target_length")
+    )
+    corpus_tokens = int(target_lengths.sum(dtype=np.int64))
+
+    def batches(batch_tokens: int, accumulation: int) -> tuple[TokenBatchSampler, int]:
+        seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
+        per_step = accumulation * machine.processes
+        sampler = TokenBatchSampler(source_lengths, target_lengths, batch_tokens, seed, multiple_of=per_step)
+        return sampler, len(sampler) // per_step
+
+    if checkpoint:  # the plan stands, even on a machine that would now make another
+        state = RunState.load(checkpoint)
+        sampler, steps_per_epoch = batches(state.plan.batch_tokens, state.plan.gradient_accumulation_steps)
+    else:
+        work = recipes.Workload(
+            config=config,
+            machine=machine,
+            corpus_tokens=corpus_tokens,
+            max_minutes=request.max_minutes,
+            fine_tuning=request.fine_tuning,
+        )
+        tokens_per_pair = max(source_lengths.mean(), target_lengths.mean())
+        given = planned_options(request.options, tokens_per_pair)
+        sampler, steps_per_epoch = batches(*recipes.plan_batches(request.recipe, work, given))
+        given = planned_options(request.options, tokens_per_pair, steps_per_epoch)
+        state = RunState.new(
+            recipes.make_plan(request.recipe, work, steps_per_epoch, validation.tokens, given)
+        )
+
+    validation.shrink_to(state.plan.validation_tokens)
+    overlap = count_overlap(pairs, validation_pairs)
+    _report_validation(len(validation), len(validation_pairs), overlap)
+    config.source_language, config.target_language = request.source, request.target
+    set_seed(arguments.seed)
+    return Prepared(
+        model=_build_model(config, state.plan, start[0] if start else None),
+        tokenizer=tokenizer,
+        pairs=PaddedPairs(encoded, config.pad_token_id),
+        sampler=sampler,
+        validation=validation,
+        state=state,
+        steps_per_epoch=steps_per_epoch,
+        counts={
+            "training_pairs": len(encoded),
+            "target_tokens": corpus_tokens,
+            "left_out": left_out,
+            "overlap": overlap,
+        },
+    )
+
+
+def _new_config_and_tokenizer(
+    request: Request, pairs: Dataset, machine: Machine
+) -> tuple[VanillaTransformerConfig, PreTrainedTokenizerBase]:
+    preset = request.preset or recipes.choose_preset(request.recipe, len(pairs), machine, request.max_minutes)
+    tokenizer = learn_tokenizer(
+        pairs, request.vocab_size or recipes.choose_vocab_size(request.recipe, len(pairs), preset)
+    )
+    changes = ", ".join(f"{name}={value}" for name, value in request.config_settings.items())
+    say(f"Preset: {preset}" + (f", with {changes}" if changes else ""))
+    return request.new_config(preset, len(tokenizer)), tokenizer
+
+
+def _build_model(
+    config: VanillaTransformerConfig, plan: recipes.Plan, start: PreTrainedModel | None
+) -> PreTrainedModel:
+    """Layers read their dropout when they are built, so loaded weights move into a new model too."""
+    config.dropout, config.label_smoothing = plan.dropout, plan.label_smoothing
+    model = VanillaTransformerForConditionalGeneration(config)
+    if start is not None:
+        model.load_state_dict(start.state_dict(), assign=True)  # shares the memory
+        model.tie_weights()
+        model.generation_config = start.generation_config
+    return model
+
+
+def _report_left_out(kept: int, left_out: dict[str, int], max_tokens: int) -> None:
+    labels = {"too long": f"too long (over {max_tokens} tokens)"}
+    reasons = ", ".join(f"{count:,} {labels.get(reason, reason)}" for reason, count in left_out.items())
+    if not kept:
+        raise UserError(
+            f"No pair is fit to train on ({reasons or 'there are none'}): check the corpus and its columns."
+        )
+    say(f"Data: {kept:,} pairs; left out {sum(left_out.values()):,}" + (f": {reasons}" if reasons else ""))
+
+
+def _report_validation(scored: int, pairs: int, overlap: int) -> None:
+    say(f"Validation: {scored:,} pairs" + (f" of {pairs:,}" if scored < pairs else ""))
+    if overlap:
+        say(f"Warning: {overlap:,} validation sentences also occur in training, which flatters the scores.")

@@ -1,0 +1,220 @@
+"""Every choice that `train` makes for the user: model size, vocabulary, optimiser, batches and schedule.
+
+"paper" is section 5 as published. "default" is whatever learned most per minute in our trials.
+"""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from vanilla_transformer.model.configuration import VanillaTransformerConfig
+from vanilla_transformer.training.machine import Machine
+
+RECIPES = ("default", "paper")
+CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16")}
+
+MAX_SENTENCE_TOKENS = 256  # longer pairs are left out of training
+MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
+MAX_VALIDATION_PAIRS = 3000
+UNTIMED_MINUTES = 12 * 60  # a run with no limit is planned to take no longer than this
+
+# The default recipe's presets, largest first: the pairs that each needs, and its largest vocabulary.
+SIZES = {"base": (1_000_000, 32_000), "small": (100_000, 16_000), "tiny": (0, 10_000)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """The facts that a plan is made from."""
+
+    config: VanillaTransformerConfig
+    machine: Machine
+    corpus_tokens: int  # target tokens in an epoch
+    max_minutes: float | None = None
+    fine_tuning: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How one run trains. `train` takes each field as a keyword, and the command as an option."""
+
+    optimizer: str  # "muon" (with AdamW for all but the layers' matrices) or "adam"
+    learning_rate: float  # at its peak
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.98
+    adam_epsilon: float = 1e-9
+    weight_decay: float
+    max_grad_norm: float  # 0 for no clipping
+    dropout: float
+    label_smoothing: float
+    precision: str  # of the matrix products; the weights stay in fp32
+
+    batch_tokens: int  # on each side, on one device
+    gradient_accumulation_steps: int
+
+    max_steps: int | None  # None leaves the end to the clock
+    warmup_steps: int
+    decay_share: float | None  # the last share of the run decays linearly; None is the paper's formula
+
+    eval_steps: int
+    validation_tokens: int  # a larger validation set is sampled
+    patience: int  # validations without a gain that make a plateau; 0 never stops early
+    average_count: int  # snapshots averaged, the last of them at the end of the run ...
+    average_spacing: float  # ... and this share of the run apart
+    always_average: bool  # rather than keep whichever weights validate best
+
+
+PLAN_FIELDS = frozenset(field.name for field in fields(Plan))
+
+
+def held_out_pairs(pairs: int) -> int:
+    return _clamp(pairs / 20, 1, 1000)
+
+
+def choose_preset(recipe: str, pairs: int, machine: Machine, max_minutes: float | None) -> str:
+    """The largest model that the corpus can feed, and that has time to see 15 tokens a parameter."""
+    if recipe == "paper":
+        return "base"
+    for preset, (pairs_needed, vocab_size) in SIZES.items():
+        parameters = count_parameters(VanillaTransformerConfig.from_preset(preset, vocab_size=vocab_size))
+        affordable = machine.tokens_in(max_minutes or UNTIMED_MINUTES, parameters)
+        if pairs >= pairs_needed and affordable >= 15 * parameters:
+            return preset
+    return "tiny"
+
+
+def choose_vocab_size(recipe: str, pairs: int, preset: str) -> int:
+    """Rare tokens are learned badly, and in a small model the vocabulary is half of the arithmetic."""
+    if recipe == "paper":
+        return 37_000
+    _, largest = SIZES.get(preset, SIZES["base"])
+    return 64 * _clamp(45 * math.sqrt(pairs) / 64, 16, largest // 64)
+
+
+def count_parameters(config: VanillaTransformerConfig) -> int:
+    """The matrices only, which is near enough for planning."""
+    attention = 2 * config.d_model * config.num_heads * (config.d_k + config.d_v)
+    feed_forward = 2 * config.d_model * config.d_ff
+    encoder = config.encoder_layers * (attention + feed_forward)
+    decoder = config.decoder_layers * (2 * attention + feed_forward)
+    return encoder + decoder + config.vocab_size * config.d_model
+
+
+def plan_batches(recipe: str, work: Workload, given: dict[str, Any]) -> tuple[int, int]:
+    """Tokens in a batch on one device, and batches accumulated for a step."""
+    processes = work.machine.processes
+    if recipe == "paper":
+        step_tokens = min(25_000, work.corpus_tokens)
+    else:
+        step_tokens = _clamp(3.5 * math.sqrt(min(work.corpus_tokens, _affordable_tokens(work))), 1000, 25_000)
+        if step_tokens <= MAX_BATCH_TOKENS or "batch_tokens" in given:
+            return given.get("batch_tokens", step_tokens), given.get("gradient_accumulation_steps", 1)
+    # A large step keeps its size, however it is shared among processes and accumulated batches.
+    accumulation = math.ceil(step_tokens / processes / given.get("batch_tokens", MAX_BATCH_TOKENS))
+    accumulation = given.get("gradient_accumulation_steps", accumulation)
+    share = max(math.ceil(step_tokens / processes / accumulation), MAX_SENTENCE_TOKENS)
+    return given.get("batch_tokens", share), accumulation
+
+
+def make_plan(
+    recipe: str, work: Workload, steps_per_epoch: int, validation_tokens: int, given: dict[str, Any]
+) -> Plan:
+    """The recipe's plan. Fields in `given` are the user's and stand; the rest are fitted around them."""
+    step_tokens = work.corpus_tokens / steps_per_epoch
+    affordable_steps = math.ceil(_affordable_tokens(work) / step_tokens)
+    if "max_steps" in given:
+        max_steps = given["max_steps"]
+    elif recipe == "paper":
+        max_steps = 300_000 if _is_big(work.config) else 100_000
+    elif work.max_minutes is None:
+        epochs, fewest_steps = (10, 200) if work.fine_tuning else (40, 2000)
+        max_steps = min(max(epochs * steps_per_epoch, fewest_steps), 100_000, affordable_steps)
+    else:
+        max_steps = None
+    steps = min(max_steps or math.inf, affordable_steps if work.max_minutes else math.inf)  # expected
+
+    if work.max_minutes:  # validating must leave time to train
+        validation_tokens = min(validation_tokens, max(500, int(steps * step_tokens / 100)))
+    # A validation token costs about as much as 1.5 training tokens, so this spends at most 5% on validation.
+    affordable_interval = math.ceil(30 * validation_tokens / step_tokens)
+    batch_tokens, accumulation = plan_batches(recipe, work, given)
+    shared = {
+        "batch_tokens": batch_tokens,
+        "gradient_accumulation_steps": accumulation,
+        "precision": "bf16" if work.machine.fast_bf16 else "fp32",
+        "label_smoothing": work.config.label_smoothing,
+        "max_steps": max_steps,
+        "validation_tokens": validation_tokens,
+        "eval_steps": max(affordable_interval, _clamp(min(steps / 20, 4 * steps_per_epoch), 25, 1000)),
+    }
+    # As in Trainer, a number of steps below 1 is a share of the run.
+    given = given | {
+        name: math.ceil(given[name] * steps if given[name] < 1 else given[name])
+        for name in given.keys() & {"warmup_steps", "eval_steps"}
+    }
+    if recipe == "paper":
+        return replace(_paper(work.config, given.get("warmup_steps", 4000), shared), **given)
+    return replace(_default(work, steps, steps / steps_per_epoch, shared), **given)
+
+
+def _paper(config: VanillaTransformerConfig, warmup_steps: int, shared: dict[str, Any]) -> Plan:
+    # Section 6.1 averages checkpoints written 10 minutes apart: 1,500 of base's steps, 600 of big's.
+    count, spacing = (20, 600 / 300_000) if _is_big(config) else (5, 1500 / 100_000)
+    return Plan(
+        optimizer="adam",
+        learning_rate=(config.d_model * max(1, warmup_steps)) ** -0.5,  # the peak of equation 3
+        weight_decay=0.0,
+        max_grad_norm=0.0,
+        dropout=config.dropout,
+        warmup_steps=warmup_steps,
+        decay_share=None,
+        patience=0,
+        average_count=count,
+        average_spacing=spacing,
+        always_average=True,
+        **shared,
+    )
+
+
+def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]) -> Plan:
+    # Tuned at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
+    width = max(1, work.config.d_model / 128)
+    plan = Plan(
+        optimizer="muon",
+        learning_rate=0.004 / width,
+        weight_decay=0.1,
+        max_grad_norm=1.0,
+        dropout=_dropout(epochs, work.corpus_tokens / count_parameters(work.config)),
+        warmup_steps=math.ceil(min(100 * width, steps / 5)),
+        decay_share=0.6,
+        patience=4,
+        average_count=8,
+        average_spacing=0.025,
+        always_average=False,
+        **shared,
+    )
+    if work.fine_tuning:  # move gently, and do not decay what the checkpoint already knows
+        return replace(
+            plan, learning_rate=plan.learning_rate / 5, weight_decay=0.0, dropout=work.config.dropout
+        )
+    return plan
+
+
+def _dropout(epochs: float, tokens_per_parameter: float) -> float:
+    """Dropout slows learning, so it pays only over many epochs of a corpus that could be memorised."""
+    for_epochs = np.interp(epochs, [6, 20, 40], [0.1, 0.2, 0.3])
+    for_corpus = np.interp(tokens_per_parameter, [0.6, 2], [0.3, 0.1])
+    return round(float(min(for_epochs, for_corpus)), 2)
+
+
+def _affordable_tokens(work: Workload) -> float:
+    return work.machine.tokens_in(work.max_minutes or UNTIMED_MINUTES, count_parameters(work.config))
+
+
+def _is_big(config: VanillaTransformerConfig) -> bool:
+    return config.d_model >= 1024
+
+
+def _clamp(value: float, lowest: int, highest: int) -> int:
+    return max(lowest, min(round(value), highest))
