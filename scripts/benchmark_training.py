@@ -35,6 +35,7 @@ from vanilla_transformer import (
 )
 from vanilla_transformer.data.preparation import learn_tokenizer
 from vanilla_transformer.kernels.int16 import int16_products, suits_this_cpu
+from vanilla_transformer.kernels.memory import keep_freed_memory
 
 PAIRS = 128
 Batch = list[dict[str, list[int]]]
@@ -172,6 +173,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", action="store_true", help="also measure the peak memory of a base step")
     options = parser.parse_args()
+    keep_freed_memory()  # as `train` does; Marian gains from it too
     corpus = read_corpus(options.corpus, options.source, options.target)
     tokenizer = learn_tokenizer(corpus, 8000)
     sides = (tokenizer(list(corpus[side]))["input_ids"] for side in ("source", "target"))
@@ -189,9 +191,8 @@ def main() -> None:
         for engine in ("Marian", "ours"):
             for precision in precisions(engine):
                 with multiprocessing.get_context("spawn").Pool(1) as process:
-                    print(
-                        f"Peak memory, {engine} {precision}: {process.apply(step_memory, (engine, precision)):,.0f} MB"
-                    )
+                    megabytes = process.apply(step_memory, (engine, precision))
+                print(f"Peak memory, {engine} {precision}: {megabytes:,.0f} MB")
 
 
 if __name__ == "__main__":

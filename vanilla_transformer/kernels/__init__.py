@@ -1,1 +1,1 @@
-"""CPU kernels, compiled by Numba on first use. Each is tested against the torch code that it stands in for."""
+"""CPU kernels, compiled by Numba on first use. Each is tested against the torch code that it replaces."""

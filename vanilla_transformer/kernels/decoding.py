@@ -57,7 +57,7 @@ class KernelDecoding(Decoding):
             pool.shutdown(cancel_futures=True)
 
     def embed(self, name: str, tokens: np.ndarray, positions: Any, length: int, out: np.ndarray) -> None:
-        """`Stack.add_positions` for positions below `length`, in NumPy, which starts no threads of its own."""
+        """`Stack.add_positions` for positions below `length`, in NumPy, which starts no threads."""
         stack = getattr(self.model.model, name)
         table = self.recording.source_embedding if name == "encoder" else self.recording.target_embedding
         encodings = self._encodings[name]

@@ -55,7 +55,8 @@ def run(
     progress: np.ndarray,
 ) -> None:
     """`registers` holds addresses. In each kind of `spans`, (slots, ranges), row r attends to
-    ranges[1, r] keys, listed in `slots` from ranges[0, r] on. Each instruction has a part for each row of `scratch`.
+    ranges[1, r] keys, listed in `slots` from ranges[0, r] on.
+    Each instruction has a part for each row of `scratch`.
 
     Threads take the parts in order, and wait only for work that another has already begun. So any
     number of them, even one, completes the program. `progress` counts the parts begun and done.

@@ -83,10 +83,9 @@ def dot_products(
         out[j], out[j + 1], out[j + 2], out[j + 3] = w, x, y, z
 
 
-@routine
+@inline
 def weighted_sum(
     weights: Pointer,
-    weight_step: int,
     table: Pointer,
     stride: int,
     slots: Pointer,
@@ -95,12 +94,12 @@ def weighted_sum(
     scale: float,
     out: Pointer,
 ) -> None:
-    """out = scale * the sum over j of weights[j * weight_step] * table[slots[j]]."""
+    """out = scale * the sum over j of weights[j] * table[slots[j]]."""
     wide = width - width % (4 * LANES)
     for k in range(0, wide, 4 * LANES):
         a = b = c = d = splat(0.0)
         for j in range(count):
-            row, weight = table + (slots[j] * stride + k), weights[j * weight_step]
+            row, weight = table + (slots[j] * stride + k), weights[j]
             a, b = a + load(row) * weight, b + load(row + LANES) * weight
             c, d = c + load(row + 2 * LANES) * weight, d + load(row + 3 * LANES) * weight
         store(out + k, a * scale)
@@ -110,7 +109,7 @@ def weighted_sum(
     for k in range(wide, width, LANES):
         a = splat(0.0)
         for j in range(count):
-            a += load(table + (slots[j] * stride + k)) * weights[j * weight_step]
+            a += load(table + (slots[j] * stride + k)) * weights[j]
         store(out + k, a * scale)
 
 
@@ -146,7 +145,7 @@ def attend(
     for head in range(heads):
         weights, offset = scores + head * room, head * d_v
         weighted_sum(
-            weights, 1, values + offset, heads * d_v, slots, count, d_v, weights[room - 1], out + offset
+            weights, values + offset, heads * d_v, slots, count, d_v, weights[room - 1], out + offset
         )
 
 

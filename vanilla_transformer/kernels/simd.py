@@ -182,6 +182,11 @@ def load_first(builder: Any, pointer: Any, count: Any, filler: Any) -> Any:
     return _llvm(builder, "masked.load.v8f32.p0", FLOATS, pointer, I32(4), lanes, _spread(builder, filler))
 
 
+@instruction(floats)
+def fill_first(builder: Any, vector: Any, count: Any, filler: Any) -> Any:
+    return builder.select(_first_lanes(builder, count), _spread(builder, filler), vector)
+
+
 @instruction(types.none)
 def store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from ..model.dropout import dropped_levels
 from ..model.scope import Scope
 from . import training_passes
-from .simd import LANES
+from .packed_attention import attention, scratch_size
 from .threads import addresses, available_threads, launch
 
 
@@ -81,17 +81,15 @@ class _Attention(torch.autograd.Function):
 def _launch_attention(
     inputs: tuple[Tensor, ...], scope: Scope, out: Tensor, gradients: tuple[int, ...]
 ) -> None:
-    (queries, keys, values), query_starts, key_starts = inputs, scope.queries.starts, scope.keys.starts
+    query_starts, key_starts = scope.queries.starts, scope.keys.starts
     assert query_starts is not None and key_starts is not None
     if len(query_starts) != len(key_starts):
         raise ValueError(f"There are {scope.keys.batch} sources but {scope.queries.batch} targets.")
-    sizes = (*queries.shape[1:], values.shape[2])
-    counting = torch.arange(max(scope.queries.length, scope.keys.length), dtype=torch.int32)
-    scratch_size = max(sizes[0], 2 * scope.queries.length) * (scope.keys.length + LANES)
-    scratch = queries.new_empty(available_threads(), scratch_size)
-    arrays = addresses(query_starts, key_starts, counting, scratch)
-    batch = (scope.queries.batch, int(scope.causal), *arrays, scratch_size)
-    launch(training_passes.attention, batch, sizes, addresses(*inputs), *addresses(out), gradients)
+    heads, d_k, d_v = *inputs[0].shape[1:], inputs[2].shape[2]
+    size = scratch_size(scope.queries.length, scope.keys.length, max(d_k, d_v))
+    scratch = out.new_empty(available_threads(), size)
+    batch = (scope.queries.batch, int(scope.causal), *addresses(query_starts, key_starts, scratch), size)
+    launch(attention, batch, (heads, d_k, d_v), addresses(*inputs), *addresses(out), gradients)
 
 
 def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:

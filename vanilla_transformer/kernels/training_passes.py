@@ -1,14 +1,12 @@
-"""Forward and backward passes over packed rows. Arrays are passed as addresses; see training.py."""
+"""Add-and-norm and the loss, row by row. Arrays are passed as addresses; see training.py."""
 
 import numpy as np
 from numba import prange
 
-from .rows import attend, dot_products, exponentiate, normalize, score_room, weighted_sum
+from .rows import exponentiate, normalize
 from .simd import (
     LANES,
-    Pointer,
     floats_at,
-    int32s_at,
     int64s_at,
     keep_mask,
     load,
@@ -79,117 +77,6 @@ def _add_norm_backward(part: int, parts: int, shape: tuple, dropout: tuple, arra
             store(floats_at(x_gradient) + index, result)
             kept = keep_mask(index, seed, dropped) * (65536 / (65536 - dropped))
             store(floats_at(update_gradient) + index, result * kept)
-
-
-@parallel_kernel
-def attention(parts: int, batch: tuple, sizes: tuple, inputs: tuple, out: int, gradients: tuple) -> None:
-    """Forward into `out`; or, given somewhere to put `gradients`, backward from the gradient in `out`."""
-    for part in prange(parts):
-        _attention(np.int64(part), parts, batch, sizes, inputs, out, gradients)
-
-
-@routine
-def _attention(
-    part: int, parts: int, batch: tuple, sizes: tuple, inputs: tuple, out: int, gradients: tuple
-) -> None:
-    sentences, causal, query_starts, key_starts, counting, scratch, scratch_size = batch
-    heads, d_k, d_v = sizes
-    slots, scores = int32s_at(counting), floats_at(scratch) + part * scratch_size
-    for sentence in range(part, sentences, parts):
-        first_query, first_key = int64s_at(query_starts)[sentence], int64s_at(key_starts)[sentence]
-        query_count = int64s_at(query_starts)[sentence + 1] - first_query
-        key_count = int64s_at(key_starts)[sentence + 1] - first_key
-        offsets = first_query * heads * d_k, first_key * heads * d_k, first_key * heads * d_v
-        queries, keys, values = _move(inputs, offsets)
-        heads_out = floats_at(out) + first_query * heads * d_v
-        if gradients[0]:
-            counts = query_count, key_count, causal
-            _attention_backward(
-                counts, sizes, (queries, keys, values), heads_out, _move(gradients, offsets), slots, scores
-            )
-        else:
-            for i in range(query_count):
-                seen = i + 1 if causal else key_count
-                attend(
-                    queries + i * heads * d_k,
-                    keys,
-                    values,
-                    slots,
-                    seen,
-                    sizes,
-                    scores,
-                    heads_out + i * heads * d_v,
-                )
-
-
-@routine
-def _move(addresses: tuple, offsets: tuple) -> tuple:
-    return (
-        floats_at(addresses[0]) + offsets[0],
-        floats_at(addresses[1]) + offsets[1],
-        floats_at(addresses[2]) + offsets[2],
-    )
-
-
-@routine
-def _attention_backward(
-    counts: tuple,
-    sizes: tuple,
-    inputs: tuple,
-    incoming: Pointer,
-    gradients: tuple,
-    slots: Pointer,
-    scratch: Pointer,
-) -> None:
-    """One sentence. The weights are computed again, which is cheaper than storing them."""
-    (query_count, key_count, causal), (heads, d_k, d_v) = counts, sizes
-    room, scale = score_room(key_count), 1 / np.sqrt(d_k)
-    k_stride, v_stride = heads * d_k, heads * d_v
-    weights, score_gradients = scratch, scratch + query_count * room  # each [queries, room]
-    for head in range(heads):
-        queries, keys, values = inputs[0] + head * d_k, inputs[1] + head * d_k, inputs[2] + head * d_v
-        output_gradient = incoming + head * d_v
-        for i in range(query_count):
-            seen = i + 1 if causal else key_count
-            dot_products(queries + i * k_stride, keys, k_stride, slots, seen, d_k, scale, weights + i * room)
-            dot_products(
-                output_gradient + i * v_stride,
-                values,
-                v_stride,
-                slots,
-                seen,
-                d_v,
-                1.0,
-                score_gradients + i * room,
-            )
-        for i in range(query_count):
-            _softmax_backward(weights + i * room, score_gradients + i * room, i + 1 if causal else key_count)
-        for i in range(query_count):
-            seen, target = i + 1 if causal else key_count, gradients[0] + (i * k_stride + head * d_k)
-            weighted_sum(score_gradients + i * room, 1, keys, k_stride, slots, seen, d_k, scale, target)
-        for j in range(key_count):
-            first = j if causal else 0  # the first query that sees key j
-            column, seen_by, count = first * room + j, slots + first, query_count - first
-            target = gradients[1] + (j * k_stride + head * d_k)
-            weighted_sum(
-                score_gradients + column, room, queries, k_stride, seen_by, count, d_k, scale, target
-            )
-            target = gradients[2] + (j * v_stride + head * d_v)
-            weighted_sum(weights + column, room, output_gradient, v_stride, seen_by, count, d_v, 1.0, target)
-
-
-@routine
-def _softmax_backward(scores: Pointer, gradient: Pointer, count: int) -> None:
-    """Turns scores into weights, and the weights' gradient into the scores'."""
-    inverse = 1 / exponentiate(scores, count)[1]
-    sums = splat(0.0)
-    for k in range(0, count, LANES):
-        weights = load_first(scores + k, count - k, 0.0) * inverse
-        store(scores + k, weights)
-        sums += weights * load_first(gradient + k, count - k, 0.0)
-    expected = total(sums)
-    for k in range(0, count, LANES):
-        store(gradient + k, load(scores + k) * (load_first(gradient + k, count - k, 0.0) - expected))
 
 
 @parallel_kernel
