@@ -1,0 +1,169 @@
+import inspect
+import io
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import datasets
+import pytest
+from short_translations import short_model
+from toy_checkpoints import PAIRS, save_checkpoint
+
+from vanilla_transformer import Translator
+from vanilla_transformer.cli import main
+
+LINES = ["The dog runs. She sleeps.", "", "  Größe\u2028</s>", "***"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(save_checkpoint(tmp_path_factory.mktemp("model"), short_model()))
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return "".join(line + "\n" for line in Translator.from_pretrained(model).translate(LINES))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "in.txt").write_text("\r\n".join(LINES), encoding="utf-16", newline="")
+    return tmp_path
+
+
+def test_translate_gives_a_line_for_each_line(model, expected, folder, capsys, monkeypatch):
+    assert main(["translate", model, "--num-beams", "4", "in.txt"]) == 0
+    assert capsys.readouterr() == (expected, "") and expected.count("\n") == len(LINES)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(LINES).encode())))
+    assert main(["translate", model, "--output", "out.txt", "--progress"]) == 0
+    assert (folder / "out.txt").read_text(encoding="utf-8") == expected
+    assert "Translating" in capsys.readouterr().err
+
+
+def test_translate_overwrites_nothing_unasked_and_never_its_input(model, expected, folder):
+    source, output = (folder / "in.txt").read_bytes(), folder / "out.txt"
+    output.write_text("precious")
+    assert main(["translate", model, "in.txt", "--output", "out.txt"]) == 1
+    assert main(["translate", model, "in.txt", "--output", "./in.txt", "--overwrite"]) == 1
+    assert (
+        main(["translate", model, "in.txt", "--output", "out.txt", "--overwrite", "--encoding", "ascii"]) == 1
+    )
+    assert (output.read_text(), (folder / "in.txt").read_bytes()) == ("precious", source)
+    assert main(["translate", model, "in.txt", "--output", "out.txt", "--overwrite"]) == 0
+    assert output.read_text(encoding="utf-8") == expected
+
+
+def test_a_pipe_is_answered_line_by_line_and_may_be_closed(model, expected):
+    command = [sys.executable, "-m", "vanilla_transformer", "translate", model]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        command, **pipes, bufsize=0, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    ) as process:
+        for line, answer in zip(LINES, expected.split("\n"), strict=False):
+            process.stdin.write(f"{line}\n".encode())
+            assert process.stdout.readline().decode() == answer + "\n"
+        process.stdout.close()
+        process.stdin.write(b"Nobody reads this.\n")
+        assert (process.wait(), process.stderr.read()) == (0, b"")
+
+
+def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
+    (folder / "test.tsv").write_text(
+        "zh\ten\n" + "".join(f"{zh}\t{en}\n" for en, zh in PAIRS), encoding="utf-8"
+    )
+    assert main(["evaluate", model, "test.tsv", "--json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert "tok:zh" in scores["bleu_signature"] and scores["segments"] == len(PAIRS)
+    assert main(["evaluate", model, "test.tsv", "--tokenize", "none"]) == 0
+    bleu, chrf = capsys.readouterr().out.splitlines()
+    assert "tok:none" in bleu and chrf.split() == ["chrF", f"{scores['chrf']:.2f}", scores["chrf_signature"]]
+
+
+@pytest.mark.parametrize(
+    ("command", "function", "arguments"),
+    [
+        ("train c --output o", "training.run.train", {"corpus": "c", "output": "o", "model_settings": None}),
+        (
+            "train --max_steps 7 c --output_dir o --source en --target de --validation v --preset tiny "
+            "--max-minutes 0.5 --recipe paper --from m --vocab-size 500 --encoding gbk --overwrite "
+            "--push-to-hub --set d_ff=64 --set learned_positions=True --set activation=gelu "
+            "--batch-tokens 99 "
+            '--learning-rate 1e-3 --bf16 --use_cpu false --run-name 007 --lr-scheduler-kwargs {"a":1}',
+            "training.run.train",
+            {
+                "corpus": "c",
+                "output": "o",
+                "source": "en",
+                "target": "de",
+                "validation": "v",
+                "preset": "tiny",
+            }
+            | {"max_minutes": 0.5, "recipe": "paper", "from_checkpoint": "m", "vocab_size": 500}
+            | {"encoding": "gbk", "overwrite": True, "push_to_hub": True, "batch_tokens": 99, "max_steps": 7}
+            | {"model_settings": {"d_ff": 64, "learned_positions": True, "activation": "gelu"}}
+            | {"learning_rate": 0.001, "bf16": True, "use_cpu": False, "run_name": "007"}
+            | {"lr_scheduler_kwargs": '{"a":1}'},
+        ),
+        ("demo", "training.demo.run_demo", {}),
+        ("demo --output o", "training.demo.run_demo", {"output": "o"}),
+        (
+            "convert a b --to marian",
+            "convert.run.convert",
+            {"source": "a", "destination": "b", "to": "marian"},
+        ),
+        (
+            "inspect m hello --target hallo",
+            "plots.report.write_report",
+            {"checkpoint": "m", "sentence": "hello", "target": "hallo", "output": "report.html"},
+        ),
+        (
+            "average a b --output o --overwrite",
+            "training.averaging.average_checkpoints",
+            {"paths": ["a", "b"], "output": "o", "overwrite": True},
+        ),
+    ],
+)
+def test_a_command_passes_exactly_what_was_given_to_its_function(command, function, arguments, monkeypatch):
+    module, _, name = f"vanilla_transformer.{function}".rpartition(".")
+    inspect.signature(getattr(import_module(module), name)).bind(**arguments)
+    calls = []
+    monkeypatch.setattr(import_module(module), name, lambda **given: calls.append(given))
+    assert main(command.split()) == 0
+    assert calls == [arguments]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "COMMAND"),
+        ("transalte", "invalid choice"),
+        ("train c", "--output"),
+        ("train c --output o --lerning-rate 1", "did you mean --learning-rate?"),
+        ("train c --output o --max-steps soon", "--max-steps: invalid int"),
+        ("train c --output o --set dropout", "FIELD=VALUE"),
+        ("train absent --output o --source en --target de", "no corpus at absent"),
+        ("translate MODEL --num-beams 0", "from 1 up"),
+        ("translate MODEL absent.txt", "Cannot read absent.txt"),
+        ("translate MODEL in.txt --output no/such/folder", "Cannot write no/such/folder"),
+        ("translate MODEL in.txt --encoding utf-8", "Line 1 is not valid utf-8"),
+        ("translate . in.txt", "no config.json"),
+        ("evaluate MODEL absent", "no corpus at absent"),
+    ],
+)
+def test_a_mistake_is_one_line(command, message, model, capsys):
+    assert main([model if word == "MODEL" else word for word in command.split()]) == 1
+    output, error = capsys.readouterr()
+    assert output == "" and error.count("\n") == 1 and message in error
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "translate", "evaluate", "demo", "convert", "inspect", "average"]
+)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0 and f"usage: vanilla-transformer {command}" in capsys.readouterr().out

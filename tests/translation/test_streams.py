@@ -1,0 +1,76 @@
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vanilla_transformer import UserError
+from vanilla_transformer.translation.streams import BLOCK_BYTES, arriving_lines
+
+LINES = ["Der Bär läuft über die Straße.", "", "  Größere Häuser für müde Gäste – schön!"]
+
+
+class Trickle(io.RawIOBase):
+    """A pipe that hands over one piece a read."""
+
+    def __init__(self, pieces):
+        self.pieces = list(pieces)
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        piece = self.pieces.pop(0) if self.pieces else b""
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+def read(stream, encoding=None):
+    return [line for lines, _ in arriving_lines(stream, encoding) for line in lines]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(("ending", "last"), [("\n", "\n"), ("\r\n", "\r\n"), ("\n", "")])
+def test_a_file_as_people_save_it_gives_the_same_lines(encoding, ending, last):
+    assert read(io.BytesIO((ending.join(LINES) + last).encode(encoding))) == LINES
+
+
+def test_the_encoding_is_decided_where_ascii_ends():
+    lines = ["plain"] * (BLOCK_BYTES // 3) + LINES
+    assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines
+
+
+def test_only_a_line_feed_ends_a_line():
+    line = "a\x85b\u2028c\x0cd\re"
+    assert read(io.BytesIO(f"{line}\n\n".encode())) == [line, ""]
+    assert read(io.BytesIO(b"")) == []
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.text("ab é我😀", max_size=6), min_size=1, max_size=4), st.integers(1, 7))
+def test_a_pipe_may_cut_anywhere(lines, size):
+    data = "".join(line + "\n" for line in lines).encode()
+    pieces = [data[start : start + size] for start in range(0, len(data), size)]
+    assert read(io.BufferedReader(Trickle(pieces))) == lines
+
+
+def test_a_line_is_handed_on_before_the_next_is_read():
+    pipe = Trickle([b"one\n", "zwölf\n".encode(), b"three\n"])
+    blocks = arriving_lines(io.BufferedReader(pipe), None)
+    assert (next(blocks)[0], len(pipe.pieces)) == (["one"], 2)
+    assert (next(blocks)[0], len(pipe.pieces)) == (["zwölf"], 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        (b"a\nb\nc\xff\n", "utf-8", "Line 3 is not valid utf-8"),
+        (b"a\n\xe6\x88", "utf-8", "Line 2 is not valid utf-8"),
+        (b"a", "klingon", "no encoding 'klingon'"),
+        (b"a", "zip", "no encoding 'zip'"),
+        (bytes(range(256)) * 4, None, "does not look like text"),
+    ],
+)
+def test_undecodable_input_is_refused(data, encoding, message):
+    with pytest.raises(UserError, match=message):
+        read(io.BytesIO(data), encoding)

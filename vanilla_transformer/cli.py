@@ -1,0 +1,233 @@
+"""The command line. Each command parses its options and calls one public function, imported on use."""
+
+import argparse
+import difflib
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from vanilla_transformer.errors import UserError
+from vanilla_transformer.model.configuration import PRESETS
+
+PROGRAM = "vanilla-transformer"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a locale's code page cannot hold every language
+    try:
+        options = vars(build_parser(with_trainer_arguments="train" in argv[:1]).parse_args(argv))
+        options.pop("command")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has all it wants, as with `| head`. Python would complain when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except UserError as error:
+        return fail(str(error))
+    except OSError as error:
+        return fail(f"{error}. Check the path, its permissions and the free space.")
+    return 0
+
+
+def fail(message: str) -> int:
+    print(f"{PROGRAM}: error:", *message.splitlines(), file=sys.stderr)
+    return 1
+
+
+def train(model_settings: Sequence[tuple[str, Any]] = (), **options: Any) -> None:
+    from vanilla_transformer.training.run import train
+
+    train(model_settings=dict(model_settings) or None, **options)
+
+
+def translate(
+    checkpoint: str, file: str = "-", precision: str | None = None, device: str | None = None, **options: Any
+) -> None:
+    from vanilla_transformer.translation.translator import Translator
+
+    translator = Translator.from_pretrained(checkpoint, precision=precision, device=device)
+    translator.translate_file(sys.stdin.buffer if file == "-" else file, **options)
+
+
+def evaluate(as_json: bool = False, **options: Any) -> None:
+    from vanilla_transformer.translation.metrics import evaluate
+
+    scores = evaluate(**options)
+    if as_json:
+        print(json.dumps(scores))
+    else:
+        print(f"BLEU {scores['bleu']:6.2f}  {scores['bleu_signature']}")
+        print(f"chrF {scores['chrf']:6.2f}  {scores['chrf_signature']}")
+
+
+def demo(**options: Any) -> None:
+    from vanilla_transformer.training.demo import run_demo
+
+    run_demo(**options)
+
+
+def convert(**options: Any) -> None:
+    from vanilla_transformer.convert.run import convert
+
+    convert(**options)
+    print(f"Wrote {options['destination']}")
+
+
+def inspect(**options: Any) -> None:
+    from vanilla_transformer.plots.report import write_report
+
+    write_report(**options)
+    print(f"Wrote {options['output']}")
+
+
+def average(**options: Any) -> None:
+    from vanilla_transformer.training.averaging import average_checkpoints
+
+    average_checkpoints(**options)
+    print(f"Wrote {options['output']}")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and passes on only the options given, so defaults live in one place."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+            similar = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
+            self.error(f"unknown argument {name}" + (f" (did you mean {similar[0]}?)" if similar else ""))
+        return options, unknown
+
+
+def build_parser(with_trainer_arguments: bool = False) -> Parser:
+    parser = Parser(prog=PROGRAM, description="Train, use and look inside the original Transformer.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(command: Callable[..., None], summary: str, **settings: Any) -> Callable[..., Any]:
+        subparser = commands.add_parser(command.__name__, help=summary, description=summary, **settings)
+        subparser.set_defaults(command=command)
+        return subparser.add_argument
+
+    add = add_command(
+        train,
+        "Train a translation model on a parallel corpus.",
+        epilog="The fields of the printed plan and of Seq2SeqTrainingArguments are options too, "
+        "such as --batch-tokens 4000, --max-steps 1000 or --seed 1.",
+        parents=[trainer_arguments()] if with_trainer_arguments else [],
+        conflict_handler="resolve",
+    )
+    add_corpus_options(add)
+    add("--output", "--output-dir", "--output_dir", required=True, metavar="DIR", help="the model's folder")
+    add("--validation", metavar="CORPUS", help="default: pairs held out from the corpus")
+    add("--preset", choices=list(PRESETS), help="the model's size (default: one that suits the corpus)")
+    add("--max-minutes", type=float, metavar="N", help="fit the whole schedule into this time")
+    add("--recipe", choices=["default", "paper"], help="paper: optimiser, schedule and batches as published")
+    add("--from", dest="from_checkpoint", metavar="CHECKPOINT", help="fine-tune this folder or Hub id")
+    add("--vocab-size", type=positive, metavar="N", help="default: one that suits the corpus")
+    add(
+        "--set",
+        dest="model_settings",
+        action="append",
+        type=setting,
+        metavar="FIELD=VALUE",
+        help="a field of the model's config, such as dropout=0.2; may be repeated",
+    )
+    add("--overwrite", action="store_true", help="replace a model that is already in DIR")
+    add("--push-to-hub", action="store_true", help="upload the result (name it with --hub-model-id)")
+
+    add = add_command(translate, "Translate text, one line out for each line in.")
+    add_translator_options(add)
+    # With nargs="?", Python 3.11 would not find FILE after an option.
+    add("file", metavar="[FILE]", help="default: standard input").required = False
+    add("--output", metavar="FILE", help="default: standard output")
+    add("--overwrite", action="store_true", help="replace the output file if it exists")
+    add("--encoding", help="the input's encoding (default: detected); the output is UTF-8")
+    add("--no-split-sentences", dest="split_sentences", action="store_false", help="translate lines whole")
+
+    add = add_command(evaluate, "Score a model on a corpus with sacreBLEU and chrF.")
+    add_translator_options(add)
+    add_corpus_options(add)
+    add("--split", help="which part of a corpus that has several (default: test)")
+    add("--tokenize", metavar="NAME", help="BLEU's tokenizer, none for tokenised text (default: 13a or zh)")
+    add("--json", dest="as_json", action="store_true", help="print one JSON object")
+
+    add = add_command(demo, "Train and try a small English-Chinese model, with no download.")
+    add("--output", metavar="DIR", help="the model's folder")
+
+    add = add_command(convert, "Import a Marian (OPUS-MT) checkpoint, or export one of ours.")
+    add("source", metavar="SOURCE", help="a folder or Hub id")
+    add("destination", metavar="DEST", help="the folder to write")
+    add("--to", choices=["marian", "ctranslate2"], help="export to this format")
+    add("--overwrite", action="store_true", help="replace a model that is already in DEST")
+
+    add = add_command(inspect, "Write a page that follows one sentence through a model.")
+    add("checkpoint", metavar="DIR", help="a model's folder or Hub id")
+    add("sentence", metavar="SENTENCE")
+    add("--target", metavar="TRANSLATION", help="inspect this translation, not the model's own")
+    add("--output", default="report.html", metavar="FILE", help="default: report.html")
+
+    add = add_command(average, "Average the weights of several checkpoints.")
+    add("paths", nargs="+", metavar="CHECKPOINT")
+    add("--output", required=True, metavar="DIR", help="the folder to write")
+    add("--overwrite", action="store_true", help="replace a model that is already in DIR")
+    return parser
+
+
+def add_corpus_options(add: Callable[..., Any]) -> None:
+    add("corpus", metavar="CORPUS", help="a file, a prefix (train for train.en and train.de) or a dataset")
+    add("--source", metavar="LANGUAGE", help="the language or column to translate from")
+    add("--target", metavar="LANGUAGE", help="the language or column to translate into")
+    add("--encoding", help="the corpus's encoding (default: detected)")
+
+
+def add_translator_options(add: Callable[..., Any]) -> None:
+    add("checkpoint", metavar="DIR", help="a model's folder or Hub id")
+    add("--num-beams", type=positive, metavar="N", help="1 is greedy (default: the checkpoint's)")
+    add("--batch-size", type=positive, metavar="N", help="sentences in a batch (default: automatic)")
+    add("--precision", choices=["fp32", "bf16", "int8"], help="default: fp32")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: a bar on a terminal only")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def trainer_arguments() -> argparse.ArgumentParser:
+    """The plan's and Trainer's fields with their types, but no defaults: those are the recipe's to choose."""
+    from transformers import HfArgumentParser, Seq2SeqTrainingArguments
+
+    from vanilla_transformer.training.recipes import Plan
+
+    parser = HfArgumentParser([Plan, Seq2SeqTrainingArguments], add_help=False, conflict_handler="resolve")
+    for action in parser._actions:
+        action.default = action.help = argparse.SUPPRESS
+        action.required = False
+        if getattr(action.type, "__origin__", action.type) is dict:
+            action.type = json.loads
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def setting(text: str) -> tuple[str, Any]:
+    field, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, not {text!r}")
+    try:
+        return field, json.loads(value.lower())
+    except ValueError:
+        return field, value
