@@ -96,7 +96,7 @@ def plot_attention(weights: Any, queries: Labels = None, keys: Labels = None, *,
     figure = _figure_for(heads.shape[1:], queries, keys, 0.8 * CELL_INCHES, down, across)
     for index, head in enumerate(heads):
         axes = figure.add_subplot(down, across, index + 1)
-        image = _draw(axes, head, queries, keys, lettering, cmap="Blues", vmin=0, vmax=1)
+        image = _draw(axes, head, queries, keys, lettering, cmap="Blues", vmin=0, vmax=heads.max())
         axes.tick_params(labelleft=index % across == 0, labelbottom=index + across >= len(heads))
         if len(heads) > 1:
             axes.set_title(f"head {index}", fontsize="medium")

@@ -31,8 +31,8 @@ class Report:
     def _repr_html_(self) -> str:
         # A frame of its own keeps the page's style and script apart from the notebook's.
         return (
-            f'<iframe title="Inside the Transformer" sandbox="allow-scripts" srcdoc="{html.escape(self.html)}" '
-            'style="width: 100%; height: 760px; border: 1px solid #ccc"></iframe>'
+            f'<iframe title="Inside the Transformer" srcdoc="{html.escape(self.html)}" '
+            'sandbox="allow-scripts" style="width: 100%; height: 760px; border: 1px solid #ccc"></iframe>'
         )
 
 

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from vanilla_transformer.data.tokenizer import readable_tokens
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.translation.codec import make_codec
+from vanilla_transformer.translation.segments import Segmenter
+from vanilla_transformer.translation.translator import Translator
 
 MAX_TOKENS = 256  # of a given sentence: the maps grow with its square, and are unreadable long before
 RUNNERS_UP = 4
@@ -32,32 +35,26 @@ class Trace:
     positions: Tensor  # [source length, d_model]
     attention: dict[str, Tensor]  # "encoder", "decoder" and "cross": [layers, heads, queries, keys]
     predictions: list[Prediction]
-
-    @property
-    def alignment(self) -> Tensor:
-        """[target length, source length], without the end tokens. Each row sums to 1.
-
-        It is the cross-attention that predicted each token, averaged over layers and heads. Heads with
-        nothing to look up rest on the source's end token, so that column is left out.
-        """
-        weights = self.attention["cross"].mean(dim=(0, 1))[:-1, :-1]
-        return torch.nn.functional.normalize(weights, p=1, dim=1)
+    alignment: Tensor  # [target length, source length] without the end tokens; each row sums to 1
 
 
 @torch.no_grad()
 def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None = None) -> Trace:
     """Translate `sentence`, unless `target` is its translation, and record one pass over the pair."""
-    limit = MAX_TOKENS
-    if model.config.learned_positions:
-        limit = min(limit, model.config.max_position_embeddings)
-    source_ids = _encode(tokenizer, sentence, limit, is_target=False)
-    source = torch.tensor([source_ids], device=model.device)
+    sentence = sentence.strip()
+    if not sentence or (target is not None and not target.strip()):
+        raise UserError(f"The {'target' if sentence else 'sentence'} is empty: give some text to inspect.")
+    limit = min(MAX_TOKENS, model.config.max_position_embeddings or MAX_TOKENS)
+    segmenter = Segmenter(make_codec(tokenizer), language=None, max_positions=limit)
+    [source_ids] = segmenter.encode_whole([sentence], is_target=False)
     if target is None:
-        target_ids = model.generate(source)[0, 1:].tolist()
-        target = tokenizer.decode(target_ids, skip_special_tokens=True)
+        [[best]] = Translator(model, tokenizer).n_best([sentence], 1, log_probs=False)
+        target, target_ids = best.text, best.tokens
     else:
-        target_ids = _encode(tokenizer, target, limit, is_target=True)
+        [target_ids] = segmenter.encode_whole([target.strip()], is_target=True)
 
+    model.eval()
+    source = torch.tensor([source_ids], device=model.device)
     labels = torch.tensor([target_ids], device=model.device)
     decoder_input_ids = model.prepare_decoder_input_ids_from_labels(labels)
     outputs = model(source, decoder_input_ids=decoder_input_ids, output_attentions=True, use_cache=False)
@@ -67,6 +64,8 @@ def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None
         "decoder": outputs.decoder_attentions,
         "cross": outputs.cross_attentions,
     }
+    attention = {kind: torch.cat(layers).float().cpu() for kind, layers in maps.items()}
+    positions = model.model.encoder.embed_positions(torch.arange(len(source_ids), device=model.device))
     return Trace(
         sentence=sentence,
         translation=target,
@@ -75,27 +74,20 @@ def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None
         source_tokens=_source_tokens(tokenizer, source_ids),
         target_tokens=target_tokens,
         decoder_tokens=readable_tokens(tokenizer, [model.config.decoder_start_token_id]) + target_tokens[:-1],
-        positions=model.model.encoder.embed_positions(
-            torch.arange(len(source_ids), device=model.device)
-        ).cpu(),
-        attention={kind: torch.cat(layers).float().cpu() for kind, layers in maps.items()},
+        positions=positions.cpu(),
+        attention=attention,
         predictions=_predictions(tokenizer, outputs.logits[0], labels[0], target_tokens),
+        alignment=_alignment(attention["cross"], target_ids[-1] == tokenizer.eos_token_id),
     )
 
 
-def _encode(tokenizer: Any, text: str, limit: int, is_target: bool) -> list[int]:
-    name = "target" if is_target else "sentence"
-    if not text.strip():
-        raise UserError(f"The {name} is empty: give some text to inspect.")
-    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on undecodable bytes
-        raise UserError(f"The {name} is not valid Unicode: check the terminal's encoding.")
-    side = {"text_target" if is_target else "text": text}
-    ids = tokenizer(**side, split_special_tokens=True, verbose=False)["input_ids"]
-    if len(ids) > limit:
-        raise UserError(
-            f"The {name} has {len(ids):,} tokens, and at most {limit} can be inspected: shorten it."
-        )
-    return ids
+def _alignment(cross_attention: Tensor, target_has_end: bool) -> Tensor:
+    """The cross-attention that predicted each token, averaged over layers and heads.
+
+    Heads with nothing to look up rest on the source's end token, so the end tokens are left out.
+    """
+    weights = cross_attention.mean(dim=(0, 1))[: -1 if target_has_end else None, :-1]
+    return torch.nn.functional.normalize(weights, p=1, dim=1)
 
 
 def _source_tokens(tokenizer: Any, ids: list[int]) -> list[str]:

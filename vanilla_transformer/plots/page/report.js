@@ -65,7 +65,8 @@ function heatmap(id, { matrix, rows, columns, describe, darkest }) {
   const labels = (className, texts) => element("div", className, ...texts.map((text) => element("div", "", text)));
   const [rowLabels, columnLabels] = [labels("rows", rows), labels("columns", columns ?? [])];
   const canvas = paint(matrix, darkest);
-  const map = element("div", "heatmap", element("div", "corner"), columnLabels, rowLabels, canvas);
+  const cells = element("div", columns ? "ruled" : "", canvas);
+  const map = element("div", "heatmap", element("div", "corner"), columnLabels, rowLabels, cells);
   byId(id).replaceChildren(map);
 
   const room = map.clientWidth - rowLabels.offsetWidth - 1;

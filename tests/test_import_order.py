@@ -1,0 +1,60 @@
+"""Each part of the package imports only from the parts before it."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+import vanilla_transformer
+
+ORDER = [
+    "errors",
+    "model",
+    "kernels",
+    "data",
+    "translation",
+    "convert",
+    "plots",
+    "training",
+    "cli",
+    "__main__",
+]
+PACKAGE = Path(vanilla_transformer.__file__).parent
+
+
+def imported_parts(source, package):
+    """The parts named by any import statement, also one inside a function."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == PACKAGE.name}
+
+
+def test_every_form_of_import_is_seen():
+    source = """
+import torch, vanilla_transformer.cli
+from vanilla_transformer import train
+from ..plots.report import write_report
+def later():
+    from .. import training
+"""
+    assert imported_parts(source, "vanilla_transformer.data") == {"cli", "train", "plots", "training"}
+
+
+def test_every_part_has_a_place_in_the_order():
+    parts = {file.relative_to(PACKAGE).parts[0].removesuffix(".py") for file in PACKAGE.rglob("*.py")}
+    assert parts == {*ORDER, "__init__"}
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_a_part_imports_only_from_those_before_it(part):
+    # model/ is copied into checkpoints, where the rest of the package may be absent.
+    allowed = {"model"} if part == "model" else set(ORDER[: ORDER.index(part) + 1])
+    for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        package = ".".join(file.parent.relative_to(PACKAGE.parent).parts)
+        assert imported_parts(file.read_text(encoding="utf-8"), package) <= allowed, file
