@@ -1,5 +1,6 @@
 import io
 import itertools
+import unicodedata
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,10 @@ from short_translations import generated, short_model
 from toy_checkpoints import PAIRS, TEXTS, toy_tokenizer
 
 from vanilla_transformer import Translator, UserError
+from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.translation import streams
+from vanilla_transformer.translation.codec import make_codec
+from vanilla_transformer.translation.segments import Segmenter
 
 SOURCES = [source for source, _ in PAIRS]
 
@@ -31,6 +35,14 @@ def test_a_paragraph_keeps_its_layout_and_every_sentence(translator):
     dog, she, child = translator.translate(["The dog runs.", "She sleeps.", "A child eats rice."])
     (result,) = translator.translate(["  The dog runs.\tShe sleeps.\r\n\n---\n\tA child eats rice. \n"])
     assert result == f"  {dog}\t{she}\r\n\n---\n\t{child} \n"
+
+
+@pytest.mark.parametrize("learned", ["NFC", "NFD"])
+def test_separate_accents_reach_the_model_in_the_form_that_it_learned(learned):
+    tokenizer = train_tokenizer([unicodedata.normalize(learned, "Bär läuft")] * 9, 320)
+    segmenter = Segmenter(make_codec(tokenizer), "de", None)
+    _, (ids,) = segmenter.segment([unicodedata.normalize("NFD", "Bär läuft")], split_sentences=True)
+    assert ids == tokenizer(unicodedata.normalize(learned, "Bär läuft"))["input_ids"]
 
 
 def test_without_splitting_the_model_gets_the_text_as_it_is(translator):

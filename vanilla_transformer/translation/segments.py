@@ -1,6 +1,7 @@
 """What the model is given of a user's texts, what is refused, and how the answers are put back together."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -51,7 +52,7 @@ class Segmenter:
     def _by_sentence(self, text: str) -> Segments:
         if ">>" not in text or not self.codec.language_tags:
             split = split_text(text, self.language)
-            return Segments(split.sentences, split.line_numbers, split.join)
+            return Segments(list(map(self._familiar_form, split.sentences)), split.line_numbers, split.join)
         # A tag such as >>fra<< holds until the next one, and goes before every sentence.
         lines, tags, tag = text.split("\n"), [], ""
         for index, line in enumerate(lines):
@@ -60,8 +61,16 @@ class Segmenter:
                 lines[index] = indentation + line[match.end() :]
             tags.append(tag)
         split = split_text("\n".join(lines), self.language)
-        sentences = zip(split.line_numbers, split.sentences, strict=True)
+        sentences = zip(split.line_numbers, map(self._familiar_form, split.sentences), strict=True)
         return Segments([tags[line - 1] + words for line, words in sentences], split.line_numbers, split.join)
+
+    def _familiar_form(self, sentence: str) -> str:
+        """macOS and PDFs write "ä" as "a" and an accent. Join them, unless the model learned them apart."""
+        if len(sentence) > MAX_CHARACTERS or unicodedata.is_normalized("NFC", sentence):
+            return sentence
+        composed = unicodedata.normalize("NFC", sentence)
+        given_ids, composed_ids = self.codec.encode([sentence, composed])
+        return composed if len(composed_ids) < len(given_ids) else sentence
 
     def _encode(
         self, segments: list[str], place: Callable[[int], str], is_target: bool = False
