@@ -48,7 +48,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: value > 0,
         "num_train_epochs learning_rate eval_steps average_spacing",
     ),
-    "a number above 0, up to 1": (lambda value: 0 < value <= 1, "decay_share"),
+    "a number above 0, up to 1": (lambda value: 0 < value <= 1, "decay_share warmup_share"),
     "a number from 0 to below 1": (
         lambda value: 0 <= value < 1,
         "dropout label_smoothing adam_beta1 adam_beta2",
@@ -151,6 +151,8 @@ def build_arguments(
         get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"Trainer refuses its arguments: {' '.join(str(error).split())}") from error
+    if values.get("precision") == "int16" and arguments.device.type != "cpu":
+        raise UserError("int16 is for CPUs: leave out --precision, or add --use-cpu.")
     if "tensorboard" in arguments.report_to and not is_tensorboard_available():
         raise UserError("TensorBoard is not installed: run `pip install tensorboard`.")
     arguments._n_gpu = min(

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from vanilla_transformer.kernels import int16
+
 # Useful arithmetic a second in training. These are nominal, not measured on the spot, so that a command
 # plans the same run on a busy machine as on an idle one. The clock, not this guess, ends a timed run.
 CPU_THREAD_FLOPS = 75e9
 CPU_THREAD_SCALING = 0.8  # n threads do the work of n ** 0.8
-CPU_BF16_GAIN = 1.5
+CPU_PRECISION_GAIN = {"fp32": 1.0, "int16": 1.15, "bf16": 1.5}
 GPU_FLOPS = 20e12
 
 
@@ -23,14 +25,19 @@ def has_fast_bf16(device: torch.device) -> bool:
 class Machine:
     flops: float  # of all processes together
     processes: int = 1
-    fast_bf16: bool = False
+    precision: str = "fp32"  # the fastest that trains as well as fp32
 
     @classmethod
     def of(cls, device: torch.device, processes: int) -> "Machine":
-        fast_bf16 = has_fast_bf16(device)
-        cpu_flops = CPU_THREAD_FLOPS * torch.get_num_threads() ** CPU_THREAD_SCALING
-        flops = cpu_flops * (CPU_BF16_GAIN if fast_bf16 else 1) if device.type == "cpu" else GPU_FLOPS
-        return cls(flops * processes, processes, fast_bf16)
+        precision = "bf16" if has_fast_bf16(device) else "fp32"
+        if device.type != "cpu":
+            return cls(GPU_FLOPS * processes, processes, precision)
+        if precision == "fp32" and int16.suits_this_cpu():
+            precision = "int16"
+        flops = (
+            CPU_THREAD_FLOPS * torch.get_num_threads() ** CPU_THREAD_SCALING * CPU_PRECISION_GAIN[precision]
+        )
+        return cls(flops * processes, processes, precision)
 
     def tokens_in(self, minutes: float, parameters: int) -> float:
         """A target token and its source token cost about 6 operations a parameter, forward and backward."""

@@ -15,21 +15,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vanilla_transformer import model as model_package
+from vanilla_transformer.convert.destination import MODEL_FILES
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.training.checkpoints import last_whole_checkpoint, list_checkpoints
 
 SUMMARY, HISTORY, CURVES = "training_summary.json", "trainer_state.json", "training_curves.png"
 
-# What a model consists of, ours or an earlier one. Any other file is the user's, and is left alone.
-MODEL_FILES = [
-    *("config.json", "generation_config.json", "README.md", SUMMARY, HISTORY, CURVES),
-    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model.bin"),
-    *("adapter_config.json", "adapter_model.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "target_vocab.json", "source.spm", "target.spm"),
-    *(file.name for file in Path(model_package.__file__).parent.glob("[!_]*.py")),
-]
+# Any other file in the folder is the user's, and is left alone.
+RUN_FILES = [*MODEL_FILES, "README.md", SUMMARY, HISTORY, CURVES]
 
 
 class OutputFolder:
@@ -165,7 +158,7 @@ class OutputFolder:
                 self.path.rmdir()
 
     def model_files(self) -> list[Path]:
-        return [file for pattern in MODEL_FILES for file in self.path.glob(pattern)]
+        return [file for pattern in RUN_FILES for file in self.path.glob(pattern)]
 
     def _holds_work(self) -> bool:
         return "files" in self.record or bool(self.record and list_checkpoints(self.path))

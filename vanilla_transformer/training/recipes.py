@@ -13,7 +13,7 @@ from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.training.machine import Machine
 
 RECIPES = ("default", "paper")
-CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16")}
+CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16", "int16")}
 
 MAX_SENTENCE_TOKENS = 256  # longer pairs are left out of training
 MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
@@ -55,6 +55,7 @@ class Plan:
 
     max_steps: int | None  # None leaves the end to the clock
     warmup_steps: int
+    warmup_share: float  # the warm-up ends by this share of the run, even if its steps turn out slow
     decay_share: float | None  # the last share of the run decays linearly; None is the paper's formula
 
     eval_steps: int
@@ -142,7 +143,7 @@ def make_plan(
     shared = {
         "batch_tokens": batch_tokens,
         "gradient_accumulation_steps": accumulation,
-        "precision": "bf16" if work.machine.fast_bf16 else "fp32",
+        "precision": work.machine.precision,
         "label_smoothing": work.config.label_smoothing,
         "max_steps": max_steps,
         "validation_tokens": validation_tokens,
@@ -153,6 +154,8 @@ def make_plan(
         name: math.ceil(given[name] * steps if given[name] < 1 else given[name])
         for name in given.keys() & {"warmup_steps", "eval_steps"}
     }
+    if "warmup_steps" in given:
+        given.setdefault("warmup_share", 1.0)
     if recipe == "paper":
         return replace(_paper(work.config, given.get("warmup_steps", 4000), shared), **given)
     return replace(_default(work, steps, steps / steps_per_epoch, shared), **given)
@@ -168,6 +171,7 @@ def _paper(config: VanillaTransformerConfig, warmup_steps: int, shared: dict[str
         max_grad_norm=0.0,
         dropout=config.dropout,
         warmup_steps=warmup_steps,
+        warmup_share=1.0,
         decay_share=None,
         patience=0,
         average_count=count,
@@ -187,6 +191,7 @@ def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]
         max_grad_norm=1.0,
         dropout=_dropout(epochs, work.corpus_tokens / count_parameters(work.config)),
         warmup_steps=math.ceil(min(100 * width, steps / 5)),
+        warmup_share=0.2,
         decay_share=0.6,
         patience=4,
         average_count=8,

@@ -42,6 +42,7 @@ class Schedule:
         warmup = step / max(1, plan.warmup_steps)
         if plan.decay_share is None:
             return min(warmup, warmup**-0.5)  # equation 3 of the paper, divided by its peak
+        warmup = max(warmup, self.progress / plan.warmup_share)
         return min(warmup, 1.0, (1 - self.progress) / plan.decay_share)
 
 

@@ -1,7 +1,7 @@
 """Seq2SeqTrainer with token batches, the plan's optimiser and schedule, and crash-proof checkpoints."""
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
+from vanilla_transformer.kernels.int16 import int16_products
+from vanilla_transformer.kernels.memory import keep_freed_memory
 from vanilla_transformer.training.callbacks import Pace, Progress, SetEpoch
 from vanilla_transformer.training.checkpoints import list_checkpoints, seal
 from vanilla_transformer.training.clock import Clock
@@ -52,6 +54,8 @@ class TranslationTrainer(Seq2SeqTrainer):
 
     def fit(self, checkpoint: Path | None) -> dict[str, Any]:
         """Train to the end and leave the chosen weights in the model. Returns how that went."""
+        if self.args.device.type == "cpu":
+            keep_freed_memory()
         if self.clock.budget < math.inf:  # the first search may compile: not at the end, when time is short
             self.run.validation.warm_up(self.model)
         step_tokens = self.run.counts["target_tokens"] / self.run.steps_per_epoch
@@ -133,7 +137,9 @@ class TranslationTrainer(Seq2SeqTrainer):
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        loss = super().training_step(model, inputs, num_items_in_batch)
+        # Only for the step: validation and saving should find plain linear layers.
+        with int16_products(self.model) if self.plan.precision == "int16" else nullcontext():
+            loss = super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.reduce(loss).isfinite():  # summed, so that all processes stop together
             raise Diverged
         if self.accelerator.sync_gradients:

@@ -1,0 +1,10 @@
+import pytest
+from training_runs import toy_train
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The folder of a finished toy run that kept its checkpoints. Tests only read it."""
+    folder = tmp_path_factory.mktemp("unbroken") / "model"
+    toy_train(folder, save_steps=10, logging_steps=1, report_to="none")
+    return folder
