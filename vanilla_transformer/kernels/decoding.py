@@ -28,7 +28,7 @@ def record(model: Any) -> "KernelDecoding | None":
 
 
 class KernelDecoding(Decoding):
-    """With enough sentences each thread takes its own batches; with few, threads share every product."""
+    """Each thread takes batches of its own. On the last or only batch, threads share every product."""
 
     def __init__(self, model: Any, precision: str = "fp32") -> None:
         super().__init__(model)
@@ -44,15 +44,22 @@ class KernelDecoding(Decoding):
         sources: Sequence[Sequence[int]],
         batches: list[list[int]],
     ) -> list[Result]:
-        def run(batch: list[int], threads: int = 1) -> Result:
-            return work(KernelSteps(self, [sources[index] for index in batch], threads), batch)
+        threads, unfinished = available_threads(), set(range(len(batches)))
 
-        threads = available_threads()
+        def run(number: int) -> Result:
+            batch = batches[number]
+            steps = KernelSteps(
+                self, [sources[index] for index in batch], threads, lambda: len(unfinished) == 1
+            )
+            result = work(steps, batch)
+            unfinished.remove(number)
+            return result
+
         if threads == 1 or len(batches) == 1:
-            return [run(batch, threads) for batch in batches]
+            return list(map(run, range(len(batches))))
         pool = ThreadPoolExecutor(threads)
         try:
-            return list(pool.map(run, batches))
+            return list(pool.map(run, range(len(batches))))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -76,7 +83,14 @@ class KernelSteps:
     keeps the list of slots that its ancestors wrote.
     """
 
-    def __init__(self, decoding: KernelDecoding, sources: Sequence[Sequence[int]], threads: int) -> None:
+    def __init__(
+        self,
+        decoding: KernelDecoding,
+        sources: Sequence[Sequence[int]],
+        threads: int,
+        is_alone: Callable[[], bool],
+    ) -> None:
+        self.is_alone = is_alone
         self.decoding, self.recording, self.threads = decoding, decoding.recording, threads
         self.heads = decoding.model.config.num_heads
         self.addresses = np.zeros(len(self.recording.registers), np.int64)
@@ -170,8 +184,9 @@ class KernelSteps:
             self.scratch = np.empty((self.threads, 2 * room), np.float32)
         spans = (self.source_slots, source_spans), (self.ancestry.ravel(), target_spans)
         self.progress[:] = 0
-        arguments = program, self.addresses, rows, spans, self.scratch, self.progress
-        if self.threads > 1 and pool_is_free():
-            launch(interpreter.run_together, *arguments)
+        if self.threads > 1 and self.is_alone() and pool_is_free():
+            launch(
+                interpreter.run_together, program, self.addresses, rows, spans, self.scratch, self.progress
+            )
         else:
-            interpreter.run(*arguments)
+            interpreter.run(program, self.addresses, rows, spans, self.scratch[:1], self.progress)
