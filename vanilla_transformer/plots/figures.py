@@ -198,7 +198,7 @@ def _draw(
 def _write_in_cells(
     axes: Axes, labels: Sequence[Sequence[str]], dark: np.ndarray, lettering: Lettering
 ) -> None:
-    style = lettering.style | {"ha": "center", "va": "center", "fontsize": 9}
+    style: dict[str, Any] = lettering.style | {"ha": "center", "va": "center", "fontsize": 9}
     for row, texts in enumerate(labels):
         for column, text in enumerate(texts):
             axes.text(
