@@ -47,7 +47,7 @@ ROWS = {
 
 def variants(row: str, base: VanillaTransformerConfig) -> list[Settings]:
     heads, depth = base.num_heads, base.encoder_layers
-    return {
+    changes: dict[str, list[Settings]] = {
         "heads": [{"num_heads": count} for count in (1, heads // 2, heads * 2, heads * 4)],
         "d_k": [{"d_k": base.d_model // heads // divisor} for divisor in (4, 2)],
         "layers": [
@@ -59,7 +59,8 @@ def variants(row: str, base: VanillaTransformerConfig) -> list[Settings]:
         "dropout": [{"dropout": rate} for rate in (0.0, 0.2)],
         "smoothing": [{"label_smoothing": share} for share in (0.0, 0.2)],
         "positions": [{"learned_positions": True}],
-    }[row]
+    }
+    return changes[row]
 
 
 def train_once(

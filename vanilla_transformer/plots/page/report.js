@@ -47,7 +47,9 @@ function explainOnPointing(node, explain, onLeave = () => {}) {
 
 // Heatmaps
 
-function paint(matrix, darkest = 1000) {
+const largestIn = (matrix) => matrix.flat().reduce((largest, value) => Math.max(largest, Math.abs(value)), 1);
+
+function paint(matrix, darkest = largestIn(matrix)) {
   const canvas = element("canvas");
   [canvas.height, canvas.width] = [matrix.length, matrix[0].length];
   const image = new ImageData(canvas.width, canvas.height);
@@ -108,7 +110,6 @@ function showPositions() {
   heatmap("positions", {
     matrix: data.positions,
     rows: source,
-    darkest: data.positions.flat().reduce((largest, value) => Math.max(largest, Math.abs(value)), 1),
     describe: (row, column, value) => `position ${row}, dimension ${column}\n${decimal(value)}`,
   });
 }
@@ -154,8 +155,7 @@ function showAttention() {
 }
 
 function thumbnail(matrix, layer, head) {
-  const darkest = matrix.flat().reduce((largest, value) => Math.max(largest, value), 1);
-  const button = element("button", "", paint(matrix, darkest));
+  const button = element("button", "", paint(matrix));
   button.value = `${layer} ${head}`;
   button.title = `Layer ${layer}, head ${head}`;
   button.addEventListener("click", () => {
@@ -245,6 +245,7 @@ function showAlignment() {
   byId("alignment").append(column("from"), picture, column("to"));
 }
 
+document.body.classList.toggle("long", Math.max(source.length, target.length) > 24);
 showHeader();
 showTokens("source-tokens", source, data.source.ids);
 showTokens("target-tokens", target, data.target.ids);
