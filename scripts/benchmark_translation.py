@@ -144,6 +144,7 @@ def against_marian(work: Workload, rounds: int) -> None:
     """Beam 4 with stock options, on sorted batches of ids."""
     model, tokenizer = load_checkpoint(work.checkpoint)
     models = {"ours": model, "Marian": to_marian(model)}
+    models["Marian"].generation_config.max_length = None  # or it warns of two limits on each call
     for size, count in ((1, max(2, work.singles // 4)), (32, min(128, len(work.sources) // 2))):
         texts = sorted(work.sources[:count], key=lambda text: len(work.tokenizer.encode(text)))
         batches = [

@@ -6,7 +6,8 @@ is taken in one order whatever the number of rows, so a sentence's result does n
 
 from .simd import LANES, Pointer, Vector, inline, load, prefetch, routine, share, splat, totals
 
-WEIGHTS_IN_CACHE = 32768  # all rows pass by this many weights before the next ones are read
+DEPTH = 512  # four rows of this many inputs stay in the first-level cache
+WEIGHTS_IN_CACHE = 49152  # all rows pass by this many weights before the next ones are read
 
 
 @routine
@@ -22,32 +23,44 @@ def linear(
     """out = x weight^T + bias. `weight` points to float32 or bfloat16; `length` is a multiple of LANES."""
     rows, columns, length = shape
     start, stop = share(columns, part, parts)
-    group = max(1, WEIGHTS_IN_CACHE // length // 3) * 3
+    group = 3 if rows <= 4 else max(1, WEIGHTS_IN_CACHE // length // 3) * 3
     for left in range(start, stop, group):
         right = min(left + group, stop)
         for row in range(0, rows, 4):
             # Past an edge, a tile repeats its last row or column and drops those sums.
             height = min(4, rows - row)
-            line, last = x + row * length, (height - 1) * length
-            lines = line, line + min(length, last), line + min(2 * length, last), line + last
-            for column in range(left, right, 3):
-                width = min(3, right - column)
-                first = weight + column * length
-                weights = first, first + min(1, width - 1) * length, first + (width - 1) * length
-                sums = _one_row(line, weights, length) if height == 1 else _four_rows(lines, weights, length)
-                target = out + (row * columns + column)
-                _finish(sums[0], bias[column], target, columns, height)
-                if width > 1:
-                    _finish(sums[1], bias[column + 1], target + 1, columns, height)
-                if width > 2:
-                    _finish(sums[2], bias[column + 2], target + 2, columns, height)
+            for offset in range(0, length, DEPTH):
+                line, last, count = (
+                    x + (row * length + offset),
+                    (height - 1) * length,
+                    min(DEPTH, length - offset),
+                )
+                lines = line, line + min(length, last), line + min(2 * length, last), line + last
+                for column in range(left, right, 3):
+                    width = min(3, right - column)
+                    first = weight + (column * length + offset)
+                    weights = first, first + min(1, width - 1) * length, first + (width - 1) * length
+                    ahead = first + (
+                        3 * length + 2 * offset + 1024
+                    )  # the next tile's weights, in memory order
+                    if height == 1:
+                        sums = _one_row(line, weights, count, ahead)
+                    else:
+                        sums = _four_rows(lines, weights, count, ahead)
+                    target = out + (row * columns + column)
+                    addend = (target, columns) if offset else (bias + column, 0)
+                    _finish(sums[0], 0, addend, (target, columns), height)
+                    if width > 1:
+                        _finish(sums[1], 1, addend, (target, columns), height)
+                    if width > 2:
+                        _finish(sums[2], 2, addend, (target, columns), height)
 
 
 @inline
-def _four_rows(lines: tuple, weights: tuple, length: int) -> tuple:
+def _four_rows(lines: tuple, weights: tuple, count: int, ahead: Pointer) -> tuple:
     a = b = c = d = (splat(0.0), splat(0.0), splat(0.0))
-    for k in range(0, length, LANES):
-        w = _next_weights(weights, k, length)
+    for k in range(0, count, LANES):
+        w = _next_weights(weights, k, ahead)
         a = _add_products(a, load(lines[0] + k), w)
         b = _add_products(b, load(lines[1] + k), w)
         c = _add_products(c, load(lines[2] + k), w)
@@ -56,19 +69,18 @@ def _four_rows(lines: tuple, weights: tuple, length: int) -> tuple:
 
 
 @inline
-def _one_row(line: Pointer, weights: tuple, length: int) -> tuple:
+def _one_row(line: Pointer, weights: tuple, count: int, ahead: Pointer) -> tuple:
     a = (splat(0.0), splat(0.0), splat(0.0))
-    for k in range(0, length, LANES):
-        a = _add_products(a, load(line + k), _next_weights(weights, k, length))
+    for k in range(0, count, LANES):
+        a = _add_products(a, load(line + k), _next_weights(weights, k, ahead))
     first, second, third, _ = totals(a[0], a[1], a[2], a[2])
     return (first, first, first, first), (second, second, second, second), (third, third, third, third)
 
 
 @inline
-def _next_weights(weights: tuple, k: int, length: int) -> tuple[Vector, Vector, Vector]:
-    ahead = weights[0] + (3 * (length + k) + 1024)  # runs through the next tile's weights in memory order
-    prefetch(ahead)
-    prefetch(ahead + 12)
+def _next_weights(weights: tuple, k: int, ahead: Pointer) -> tuple[Vector, Vector, Vector]:
+    prefetch(ahead + 3 * k)
+    prefetch(ahead + (3 * k + 12))
     return load(weights[0] + k), load(weights[1] + k), load(weights[2] + k)
 
 
@@ -78,11 +90,15 @@ def _add_products(sums: tuple, x: Vector, weights: tuple) -> tuple[Vector, Vecto
 
 
 @inline
-def _finish(sums: tuple, bias: float, out: Pointer, stride: int, height: int) -> None:
-    out[0] = bias + sums[0]
+def _finish(
+    sums: tuple, column: int, addend: tuple[Pointer, int], out: tuple[Pointer, int], height: int
+) -> None:
+    """One column of a tile. Each pointer comes with the distance between its rows."""
+    (source, source_step), (target, step) = addend, out
+    target[column] = source[column] + sums[0]
     if height > 1:
-        out[stride] = bias + sums[1]
+        target[column + step] = source[column + source_step] + sums[1]
     if height > 2:
-        out[2 * stride] = bias + sums[2]
+        target[column + 2 * step] = source[column + 2 * source_step] + sums[2]
     if height > 3:
-        out[3 * stride] = bias + sums[3]
+        target[column + 3 * step] = source[column + 3 * source_step] + sums[3]

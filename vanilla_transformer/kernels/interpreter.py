@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from .float_product import linear
-from .integer_product import multiply, quantize_rows
+from .integer_product import multiply, quantize_to_bytes
 from .rows import attend, normalize
 from .simd import (
     LANES,
@@ -114,22 +114,10 @@ def _execute(
         elif operation == Operation.LINEAR_BF16:
             linear(x, bfloats_at(weight), bias, shape, out, part, parts)
         else:
-            pairs, scales = int32s_at(registers[instruction[2]]), floats_at(constants[4])
-            multiply(
-                pairs,
-                y,
-                np.bool_(False),
-                int8s_at(weight),
-                scales,
-                shape,
-                bias,
-                np.int64(0),
-                out,
-                part,
-                parts,
-            )
+            words, scales, in_panels = int32s_at(registers[instruction[2]]), floats_at(constants[4]), False
+            multiply(words, y, in_panels, int8s_at(weight), scales, shape, bias, 0, out, part, parts)
     elif operation == Operation.QUANTIZE:
-        quantize_rows(x, rows, width, int32s_at(registers[instruction[1]]), y, np.bool_(False), part, parts)
+        quantize_to_bytes(x, rows, width, int8s_at(registers[instruction[1]]), y, part, parts)
     elif operation == Operation.ADD_NORM:
         gain, bias, epsilon = floats_at(constants[1]), floats_at(constants[2]), floats_at(constants[3])[0]
         for row in range(start, stop):

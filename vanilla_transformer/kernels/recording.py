@@ -128,12 +128,12 @@ class Recording:
         """Queries, keys and values share the work."""
         if self._quantized is None or self._quantized[0] != x:
             blocks, _, depth = stored_shape(1, x.width)
-            pairs, scales = (
+            words, scales = (
                 self._register(f"{name} of {x.width}", width, self._stack)
-                for name, width in (("pairs", blocks * depth // 2), ("scales", blocks))
+                for name, width in (("words", blocks * depth // 4), ("scales", blocks))
             )
-            self._emit(Operation.QUANTIZE, pairs, [x, scales], x.width)
-            self._quantized = x, pairs, scales
+            self._emit(Operation.QUANTIZE, words, [x, scales], x.width)
+            self._quantized = x, words, scales
         return list(self._quantized[1:])
 
     def _extend_past(self, layer: int, project: Callable[[], Any]) -> list[Register]:

@@ -1,4 +1,4 @@
-"""Pointers and short vectors for Numba, in portable LLVM instructions.
+"""Pointers and short vectors for Numba, in LLVM instructions that any processor can run.
 
 Numba's own vectorizer will not hold a tile of sums in registers, which a fast matrix product needs.
 Nothing here checks bounds: the Python code that hands out addresses checks shapes and types.
@@ -15,13 +15,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 8
+HAS_AVX2 = "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2]
 Pointer = Any  # to an element type; `p + n` is n elements further, `p[n]` that element
 Vector = Any  # LANES values; +, - and * also take a scalar on the right
 
-I16, I32, F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 # Numba's cache notices changes to a kernel's own file only. In the kernel's name, this covers the others.
 SOURCE_CHECKSUM = zlib.crc32(
@@ -129,7 +131,7 @@ def _pointer_to(element: Any, llvm_element: Any) -> Any:
 
 floats_at = _pointer_to(types.float32, F32)
 bfloats_at = _pointer_to(types.uint16, I16)
-int8s_at = _pointer_to(types.int8, ir.IntType(8))
+int8s_at = _pointer_to(types.int8, I8)
 int16s_at = _pointer_to(types.int16, I16)
 int32s_at = _pointer_to(types.int32, I32)
 int64s_at = _pointer_to(types.int64, ir.IntType(64))
@@ -303,7 +305,7 @@ def keep_mask(builder: Any, index: Any, seed: Any, dropped: Any) -> Any:
     )
 
 
-# Integer products. Each 32-bit lane holds a pair of int16 values.
+# Integer products. Each lane holds a 32-bit "word" of two int16 or four 8-bit values.
 
 
 def _rounded(builder: Any, vector: Any) -> Any:
@@ -324,25 +326,53 @@ def pair_neighbours(builder: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(builder.trunc(both, ir.VectorType(I16, 2 * LANES)), INTS)
 
 
-@instruction(ints)
-def load_pairs(builder: Any, pointer: Any) -> Any:
-    """From int16 or int8."""
-    values = _read(builder, pointer, pointer.type.pointee, 2 * LANES)
-    return builder.bitcast(builder.sext(values, ir.VectorType(I16, 2 * LANES)), INTS)
+@instruction(types.none)
+def store_bytes(builder: Any, pointer: Any, first: Any, second: Any) -> None:
+    """The sixteen values in order, rounded."""
+    both = _pick(builder, _rounded(builder, first), _rounded(builder, second), range(2 * LANES))
+    narrow = builder.trunc(both, ir.VectorType(I8, 2 * LANES))
+    builder.store(narrow, builder.bitcast(pointer, narrow.type.as_pointer()), align=1)
+
+
+@instruction(types.int64)
+def values_in_word(builder: Any, pointer: Any) -> Any:
+    return ir.IntType(64)(32 // pointer.type.pointee.width)
 
 
 @instruction(ints)
-def splat_pair(builder: Any, pair: Any) -> Any:
-    return _spread(builder, builder.trunc(pair, I32))
+def load_words(builder: Any, pointer: Any) -> Any:
+    return _read(builder, pointer, I32)
 
 
 @instruction(ints)
-def add_pair_products(builder: Any, sums: Any, first: Any, second: Any) -> Any:
-    """Adds the dot product of each lane's two pairs. The multiplication is one instruction on x86."""
-    narrow, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
-    products = builder.mul(*(builder.sext(builder.bitcast(pairs, narrow), wide) for pairs in (first, second)))
-    even, odd = (_pick(builder, products, products, range(start, 2 * LANES, 2)) for start in (0, 1))
-    return builder.add(sums, builder.add(even, odd))
+def splat_word(builder: Any, word: Any) -> Any:
+    return _spread(builder, builder.trunc(word, I32))
+
+
+@instruction(ints)
+def add_word_products(builder: Any, sums: Any, words: Any, others: Any) -> Any:
+    """Adds the dot product of each lane's word with the word that `others` points to for that lane.
+
+    With int8 there, `words` hold unsigned bytes, and two neighbouring products must sum within 16 bits.
+    """
+    element = others.type.pointee
+    count = 32 * LANES // element.width
+    left, right = (
+        builder.bitcast(words, ir.VectorType(element, count)),
+        _read(builder, others, element, count),
+    )
+    if element == I8 and HAS_AVX2:  # LLVM finds the instruction for int16 by itself, but not these
+        pairs = _llvm(builder, "x86.avx2.pmadd.ub.sw", ir.VectorType(I16, count // 2), left, right)
+        return builder.add(sums, _llvm(builder, "x86.avx2.pmadd.wd", INTS, pairs, pairs.type(1)))
+    wide = ir.VectorType(I32, count)
+    products = builder.mul(
+        (builder.zext if element == I8 else builder.sext)(left, wide), builder.sext(right, wide)
+    )
+    while (count := products.type.count) > LANES:
+        products = builder.add(
+            *(_pick(builder, products, products, range(start, count, 2)) for start in (0, 1))
+        )
+    return builder.add(sums, products)
 
 
 @instruction(floats)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .integer_product import PANEL, stored_shape
+from .integer_product import BYTE_OFFSET, PANEL, stored_shape
 from .interpreter import Operation
 
 
@@ -43,23 +43,27 @@ class Int8Matrix(Float32Matrix):
     def __init__(self, weight: Tensor) -> None:
         self.shape = count, length = tuple(weight.shape)
         blocks, lines, depth = stored_shape(count, length)
-        values = torch.empty(blocks, lines // PANEL, depth // 2, PANEL, 2, dtype=torch.int8)
+        values = torch.empty(blocks, lines // PANEL, 1 + depth // 4, PANEL, dtype=torch.int32)
         scales = torch.empty(blocks, lines, dtype=torch.float32)
         for start in range(0, count, self.ROWS_AT_ONCE):
             rows = weight.detach()[start : start + self.ROWS_AT_ONCE].float()
             rows = torch.nn.functional.pad(rows, (0, blocks * depth - length, 0, -len(rows) % PANEL))
             rows = rows.view(-1, blocks, depth).transpose(0, 1)  # [blocks, rows, depth]
-            scale = rows.abs().amax(dim=2, keepdim=True).clamp(min=1e-20) / 127
+            # Two neighbours come to at most 128 after rounding, so their products with bytes fit 16 bits.
+            scale = (rows[..., ::2].abs() + rows[..., 1::2].abs()).amax(dim=2).clamp(min=1e-20) / 127
+            rounded = (rows / scale[..., None]).round_().to(torch.int8).contiguous()
+            first_sums = -BYTE_OFFSET * rounded.sum(dim=2, keepdim=True, dtype=torch.int32)
+            words = torch.cat([first_sums, rounded.view(torch.int32)], dim=2)
             stop = start + rows.shape[1]
-            scales[:, start:stop] = scale[..., 0]
-            rounded = (rows / scale).round_().to(torch.int8).reshape(blocks, -1, PANEL, depth // 2, 2)
-            values[:, start // PANEL : stop // PANEL] = rounded.transpose(2, 3)
+            scales[:, start:stop] = scale
+            values[:, start // PANEL : stop // PANEL] = words.unflatten(1, (-1, PANEL)).transpose(2, 3)
         self.values, self.scales = values.numpy(), scales.numpy()
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
-        pairs = self.values.view(np.int16)[:, ids // PANEL, :, ids % PANEL, 0]  # [ids, blocks, depth / 2]
-        rows = np.ascontiguousarray(pairs).view(np.int8) * self.scales[:, ids].T[:, :, None]
-        return rows.reshape(len(ids), -1)[:, : self.shape[1]] if len(ids) else np.empty((0, self.shape[1]))
+        panels, places = np.divmod(ids, PANEL)
+        words = np.ascontiguousarray(self.values[:, panels, 1:, places])  # [ids, blocks, depth / 4]
+        rows = words.view(np.int8) * self.scales.T[ids, :, None]
+        return rows.reshape(len(ids), rows.shape[1] * rows.shape[2])[:, : self.shape[1]]
 
 
 MATRICES = {"fp32": Float32Matrix, "bf16": BFloat16Matrix, "int8": Int8Matrix}

@@ -14,7 +14,7 @@ from ..model.shortcuts import decoding_kernels, is_watched
 
 PRECISIONS = ("fp32", "bf16", "int8")
 # int8 drops hypotheses whose log-probability is this far behind the best one's.
-INT8_BEAM_MARGIN = 2.5
+INT8_BEAM_MARGIN = 2.0
 
 
 class Engine:
