@@ -142,7 +142,7 @@ def quantize_to_bytes(
             for k in range(0, count, LANES):
                 peaks = maximum(peaks, maximum(load(values + k), splat(0.0) - load(values + k)))
             scale = scales[block * lines + row] = largest(peaks) / np.float32(127)
-            inverse, offset = splat(np.float32(1) / scale), splat(BYTE_OFFSET)
+            inverse, offset = splat(np.float32(1) / scale), splat(np.float32(BYTE_OFFSET))
             for k in range(0, count, PANEL):
                 first, second = _load_panel(values + k, count - k)
                 target = out + ((block * lines + row) * depth + k)
