@@ -17,9 +17,16 @@ from vanilla_transformer.training.run import train
 
 MODEL = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 32, "d_ff": 48, "num_heads": 2}
 
-# Children are forked from one server that has done the slow imports.
+# Children are forked from one server that has done the slow imports, but has started no threads.
+SLOW_IMPORTS = [
+    "vanilla_transformer",
+    "transformers.trainer_seq2seq",
+    "datasets",
+    "matplotlib.figure",
+    "numba",
+]
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["vanilla_transformer.training.run"])
+PROCESSES.set_forkserver_preload(SLOW_IMPORTS)
 
 
 def toy_train(output, corpus=None, **changes):

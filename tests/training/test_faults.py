@@ -171,3 +171,10 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         toy_train(tmp_path)
     assert first.work.exists()
     first.release(finished=True)
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_an_absurd_learning_rate_is_an_error_that_leaves_a_loadable_model(tmp_path, recipe):
+    with pytest.raises(UserError, match="finite"):
+        toy_train(tmp_path, recipe=recipe, learning_rate=1e30)
+    load_checkpoint(tmp_path)

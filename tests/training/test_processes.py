@@ -46,3 +46,8 @@ def test_a_signal_to_one_process_stops_both_and_resuming_is_exact(tmp_path):
 def test_processes_agree_on_when_time_is_up(tmp_path):
     assert run_processes(tmp_path, count=2, max_steps=None, max_minutes=0.08, patience=0) == [0, 0]
     assert summary_of(tmp_path)["ending"] == "time"
+
+
+def test_processes_stop_together_when_the_loss_is_not_finite(tmp_path):
+    assert run_processes(tmp_path, count=2, learning_rate=1e30) == [1, 1]
+    assert summary_of(tmp_path)["ending"] == "diverged"

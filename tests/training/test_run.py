@@ -1,19 +1,23 @@
 import json
 import os
+import random
 import shutil
 
 import pytest
 import torch
 from datasets import Dataset, concatenate_datasets
+from marian_checkpoints import WORDS, save_marian
 from training_runs import MODEL, history, same_weights, toy_train, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import UserError
+from vanilla_transformer.convert.run import convert
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.training import clock
 from vanilla_transformer.training.output import OutputFolder
 from vanilla_transformer.training.trainer import TranslationTrainer
 from vanilla_transformer.training.validation import Validation
+from vanilla_transformer.translation.checkpoint import load_checkpoint
 
 
 def test_the_output_is_a_stock_checkpoint(unbroken):
@@ -265,4 +269,28 @@ def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken,
         0 < (after[name] - before[name]).abs().max() < 0.01 for name in before if "k_proj.bias" not in name
     )
     for file in tuned.iterdir():
+        assert os.fsencode(tmp_path) not in file.read_bytes(), file.name
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_an_imported_marian_model_is_fine_tuned_with_its_own_tokenizer(tmp_path, separate):
+    save_marian(tmp_path / "marian", separate=separate)
+    convert(tmp_path / "marian", tmp_path / "base")
+    chooser = random.Random(0)
+    corpus = Dataset.from_dict(
+        {
+            side: [" ".join(chooser.choices(WORDS[side], k=3)) for _ in range(60)]
+            for side in ("source", "target")
+        }
+    )
+    options = {"from_checkpoint": tmp_path / "base", "source": "en", "target": "de", "learning_rate": 0.01}
+    toy_train(tmp_path / "tuned", corpus, max_steps=10, eval_steps=5, eval_on_start=True, **options)
+
+    losses = [entry["eval_loss"] for entry in history(tmp_path / "tuned", "eval_loss")]
+    assert losses[-1] < losses[0]
+    (base, _), (tuned, tokenizer) = (load_checkpoint(tmp_path / name) for name in ("base", "tuned"))
+    assert type(tokenizer).__name__ == "MarianTokenizer"
+    assert tuned.generation_config == base.generation_config
+    assert weights(tmp_path / "tuned").keys() == weights(tmp_path / "base").keys()
+    for file in (tmp_path / "tuned").iterdir():
         assert os.fsencode(tmp_path) not in file.read_bytes(), file.name

@@ -1,6 +1,7 @@
 """The user's options, divided between the plan, the model's config and Trainer."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -80,6 +81,8 @@ def gather_options(
         options["label_smoothing"] = options.pop("label_smoothing_factor")
     if switches := {name: options.pop(name) for name in ("bf16", "fp16") if name in options}:
         options.setdefault("precision", next((name for name, is_on in switches.items() if is_on), "fp32"))
+    if os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):  # from `accelerate launch`
+        options.setdefault("precision", os.environ["ACCELERATE_MIXED_PRECISION"])
 
     for name in sorted(options.keys() & REFUSED):
         if options[name]:

@@ -95,7 +95,7 @@ def write_card(
                 for key, label in metrics.items()
             ),
         ]
-        dataset = {
+        dataset: dict[str, Any] = {
             "dataset_name": _one_line(validation["name"]),
             "dataset_type": validation["name"] if validation["on_hub"] else "custom",
         }

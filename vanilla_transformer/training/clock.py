@@ -28,6 +28,10 @@ class Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
+
     def start_training(self, progress: float, validation_batches: float) -> None:
         """A resumed run gets the share of the time that it had left."""
         self.total["preparation"] = self.elapsed
@@ -53,7 +57,7 @@ class Clock:
         now = time.monotonic()
         previous, self.last_step_ended = self.last_step_ended, now
         if previous is None:  # the first step also compiles and allocates, so it says nothing about the pace
-            return (math.inf if now < self.deadline else 0), True, False
+            return (0 if self.is_out_of_time else math.inf), True, False
         step = max(now - previous, 1e-6)
         self.quickest_step = min(self.quickest_step, step)
         validation = self.latest.get("validation", self.steps_per_validation * self.quickest_step)

@@ -1,6 +1,7 @@
 """The training and validation pairs of a run."""
 
 import os
+from typing import TypeAlias
 
 from datasets import Dataset
 
@@ -9,7 +10,7 @@ from vanilla_transformer.data.preparation import hold_out
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.training.recipes import held_out_pairs
 
-Corpus = str | os.PathLike[str] | Dataset
+Corpus: TypeAlias = str | os.PathLike[str] | Dataset
 
 HOLD_OUT_SEED = 0  # not the run's seed: runs that differ only in their seed are scored on the same pairs
 

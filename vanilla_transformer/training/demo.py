@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 from vanilla_transformer.data.demo import demo_corpus
-from vanilla_transformer.errors import UserError
 from vanilla_transformer.plots.report import write_report
 from vanilla_transformer.training.run import train
 from vanilla_transformer.translation.translator import Translator
@@ -23,8 +22,6 @@ def run_demo(output: str | os.PathLike[str] | None = None) -> float:
     folder = Path(
         tempfile.mkdtemp(prefix="vanilla-transformer-demo-") if output is None else output
     ).expanduser()
-    if (folder / "report.html").exists():
-        raise UserError(f"{folder} already holds a report.html: choose another output.")
     print(
         "The corpus is generated from a small English-Chinese grammar. The model will know only that grammar."
     )

@@ -37,7 +37,11 @@ class Muon(torch.optim.AdamW):
         matrices = [weight for name, weight in trained if weight.ndim == 2 and ".layers." in name]
         embeddings = [weight for name, weight in trained if weight.ndim == 2 and ".layers." not in name]
         vectors = [weight for _, weight in trained if weight.ndim != 2]
-        groups = [{"params": matrices}, {"params": embeddings}, {"params": vectors, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices},
+            {"params": embeddings},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
         super().__init__(groups, fused=True, **adamw_options)
         self._step_supports_amp_scaling = False  # in fp16, have the scaler unscale gradients before `step`
 

@@ -95,6 +95,7 @@ def choose_vocab_size(recipe: str, pairs: int, preset: str) -> int:
 
 def count_parameters(config: VanillaTransformerConfig) -> int:
     """The matrices only, which is near enough for planning."""
+    assert config.d_k and config.d_v  # the config fills them in
     attention = 2 * config.d_model * config.num_heads * (config.d_k + config.d_v)
     feed_forward = 2 * config.d_model * config.d_ff
     encoder = config.encoder_layers * (attention + feed_forward)

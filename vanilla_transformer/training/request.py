@@ -23,6 +23,9 @@ class Request:
     options: dict[str, Any]  # of the plan and of Trainer
 
     def __post_init__(self) -> None:
+        self.source, self.target = (
+            None if name is None else str(name) for name in (self.source, self.target)
+        )
         self.vocab_size = self.config_settings.pop("vocab_size", self.vocab_size)
         if self.recipe not in RECIPES:
             raise UserError(f"There is no recipe {self.recipe!r}: choose {' or '.join(RECIPES)}.")

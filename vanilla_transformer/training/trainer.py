@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import (
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
+    TrainerControl,
     TrainerState,
     set_seed,
 )
@@ -25,12 +26,16 @@ from vanilla_transformer.training.clock import Clock
 from vanilla_transformer.training.muon import Muon
 from vanilla_transformer.training.output import HISTORY, OutputFolder
 from vanilla_transformer.training.preparation import Prepared
+from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.saving import save_model
 from vanilla_transformer.training.selection import Scores, is_better
 from vanilla_transformer.training.validation import Diverged
 
 
 class TranslationTrainer(Seq2SeqTrainer):
+    optimizer: Any
+    control: TrainerControl
+
     def __init__(
         self,
         run: Prepared,
@@ -58,8 +63,11 @@ class TranslationTrainer(Seq2SeqTrainer):
             keep_freed_memory()
         if self.clock.budget < math.inf:  # the first search may compile: not at the end, when time is short
             self.run.validation.warm_up(self.model)
+        self.args.eval_on_start &= checkpoint is None  # an unbroken run would not validate here
         step_tokens = self.run.counts["target_tokens"] / self.run.steps_per_epoch
         self.clock.start_training(self.schedule.progress, self.run.validation.tokens / step_tokens)
+        if self.clock.is_out_of_time:
+            say("Warning: preparing used up the time, so there is only one step. Give more --max-minutes.")
         progress = Progress(self.schedule, hidden=self.args.disable_tqdm or not self.is_world_process_zero())
         self.add_callback(progress)
         try:
@@ -191,6 +199,7 @@ class TranslationTrainer(Seq2SeqTrainer):
                 self.folder.commit(staged, self.folder.path / name)
                 if self.args.save_total_limit:
                     self.folder.discard(list_checkpoints(self.folder.path)[: -self.args.save_total_limit])
+            self.accelerator.wait_for_everyone()  # a launcher kills the rest as soon as one process exits
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """The model came from the checkpoint, by a stricter loader than Trainer's."""
