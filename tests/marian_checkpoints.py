@@ -10,8 +10,8 @@ import torch
 from transformers import MarianConfig, MarianMTModel
 
 WORDS = {
-    "source": ["the", "a", "dog", "cat", "child", "sees", "follows", "likes", "red", "small", "old", "house", "garden", "today", "and", "not"],
-    "target": ["der", "die", "ein", "Hund", "Katze", "Kind", "sieht", "folgt", "mag", "rote", "kleine", "Häuser", "Garten", "heute", "größer"],
+    "source": "the a dog cat child sees follows likes red small old house garden today and not",
+    "target": "der die ein Hund Katze Kind sieht folgt mag rote kleine Häuser Garten heute größer",
 }
 SOURCES = [">>deu<< the dog sees a cat", ">>nld<< a small child likes the old garden today", "not red ☃"]
 TARGETS = ["der Hund sieht die Katze", "ein Kind mag heute kleine Häuser", "größer"]
@@ -20,7 +20,7 @@ TARGETS = ["der Hund sieht die Katze", "ein Kind mag heute kleine Häuser", "gr�
 @functools.cache
 def _sentencepiece(side):
     rng = random.Random(0)
-    lines = [" ".join(rng.choices(WORDS[side], k=6)) for _ in range(200)]
+    lines = [" ".join(rng.choices(WORDS[side].split(), k=6)) for _ in range(200)]
     stream = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines), model_writer=stream, vocab_size=36, minloglevel=2, num_threads=1

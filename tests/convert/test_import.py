@@ -8,10 +8,18 @@ import torch
 from marian_checkpoints import SOURCES, TARGETS, save_marian
 from safetensors.torch import load_file, save_file
 from toy_checkpoints import toy_tokenizer
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig, MarianMTModel
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BartConfig,
+    DataCollatorForSeq2Seq,
+    MarianMTModel,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+)
 
 from vanilla_transformer import Translator, UserError, VanillaTransformerForConditionalGeneration
-from vanilla_transformer.convert.marian import to_marian
+from vanilla_transformer.convert.marian import from_marian, to_marian
 from vanilla_transformer.convert.run import convert
 
 
@@ -67,6 +75,7 @@ def test_an_imported_model_equals_the_original(tmp_path, form):
     torch.testing.assert_close(ours.loss, theirs.loss)
 
     del batch["labels"]
+    marian.config.vocab_size = marian.config.decoder_vocab_size  # transformers 5.17's beam search reads it
     for options in ({"num_beams": 1}, {}):
         expected = marian.generate(**batch, **options)
         assert model.generate(**batch, **options).tolist() == expected.tolist()
@@ -80,6 +89,15 @@ def test_an_imported_model_equals_the_original(tmp_path, form):
     ]
 
 
+def test_the_encoder_serves_alone_as_marians_does(tmp_path):
+    marian, tokenizer = load(save_marian(tmp_path))
+    source = tokenizer(SOURCES[:1], return_tensors="pt")
+    encoders = [model.get_encoder() for model in (from_marian(marian), marian)]
+    ours, theirs = ((e.device, e.dtype, e.get_input_embeddings().weight.shape) for e in encoders)
+    assert ours == theirs
+    torch.testing.assert_close(*(e(**source).last_hidden_state.sort().values for e in encoders))
+
+
 def test_fine_tuning_follows_marians_gradients(tmp_path):
     marian, tokenizer = load(save_marian(tmp_path / "marian", dropout=0.0))
     convert(tmp_path / "marian", tmp_path / "ours")
@@ -90,6 +108,24 @@ def test_fine_tuning_follows_marians_gradients(tmp_path):
     ours, theirs = (dict(each.named_parameters()) for each in (to_marian(model), marian))
     names = [name for name in ours if "embed_positions" not in name]
     torch.testing.assert_close([ours[name] for name in names], [theirs[name] for name in names])
+
+
+def test_seq2seq_trainer_keeps_an_imported_models_decoding(tmp_path):
+    marian, tokenizer = load(save_marian(tmp_path / "marian", old=True))
+    convert(tmp_path / "marian", tmp_path / "ours")
+    model, _ = load(tmp_path / "ours")
+    examples = [dict(tokenizer(s, text_target=t)) for s, t in zip(SOURCES, TARGETS, strict=True)]
+    arguments = Seq2SeqTrainingArguments(tmp_path / "tuned", predict_with_generate=True, use_cpu=True)
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    trainers = [Seq2SeqTrainer(m, arguments, collator, processing_class=tokenizer) for m in (model, marian)]
+    ours, theirs = (trainer.predict(examples).predictions.tolist() for trainer in trainers)
+    assert ours == theirs
+
+    trainers[0].save_model()
+    convert(tmp_path / "tuned", tmp_path / "back", to="marian")
+    batch = tokenizer(SOURCES, padding=True, return_tensors="pt")
+    for folder in ("tuned", "back"):
+        assert load(tmp_path / folder)[0].generate(**batch).tolist() == marian.generate(**batch).tolist()
 
 
 def test_new_tokens_get_a_bias_and_leave_the_old_logits(tmp_path):

@@ -1,7 +1,7 @@
 """Export to CTranslate2.
 
-Its own converter for Marian assumes a start embedding of zeros and a last token of padding. Ours have neither,
-and fine-tuning moves even OPUS-MT's start embedding, so the weights are handed over directly.
+Its own converter for Marian assumes a start embedding of zeros and a last token of padding. Our models
+have neither, and fine-tuning moves even OPUS-MT's start embedding, so the weights are handed over directly.
 """
 
 import os
@@ -93,8 +93,8 @@ def _special_tokens(model: VanillaTransformerForConditionalGeneration) -> tuple[
     lacking += ["eos_token_id other than one token"] if len(options.end_tokens) != 1 else []
     if lacking:
         raise UserError(
-            f"A CTranslate2 model cannot store {', '.join(lacking)}: take that out of generation_config.json, "
-            "and give translate_batch its own option where it has one."
+            f"A CTranslate2 model cannot store {', '.join(lacking)}: take that out of "
+            "generation_config.json, and give translate_batch its own option where it has one."
         )
     return options.start_token, options.end_tokens[0], options.banned_tokens
 

@@ -1,16 +1,27 @@
 """transformers' growing key/value cache, behind the cache contract of scope.py."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 
 from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from .scope import Cache, KeysAndValues, Layout
+from .shortcuts import is_traced
 
 # transformers renamed the argument and the output field between 5.17 and 5.27.
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(Seq2SeqLMOutput)}
 CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+
+
+def given_cache(
+    cache: EncoderDecoderCache | None, past_key_values: EncoderDecoderCache | None
+) -> EncoderDecoderCache | None:
+    """The caller's cache under either name. Like transformers' own models, this warns of the old one."""
+    if past_key_values is not None and CACHE_NAME == "cache" and not is_traced():
+        warnings.warn("`past_key_values` is deprecated: use `cache`.", FutureWarning, stacklevel=4)
+    return past_key_values if cache is None else cache
 
 
 def self_attention_cache(cache: EncoderDecoderCache, layout: Layout, heads: int) -> Cache:

@@ -1,15 +1,15 @@
 """The Hugging Face classes. The formulas are in transformer.py and the files that it imports."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput, Seq2SeqModelOutput
-from transformers.utils import can_return_tuple
+from transformers.utils import TransformersKwargs, can_return_tuple
 
-from .caches import CACHE_NAME
+from .caches import CACHE_NAME, given_cache
 from .configuration import VanillaTransformerConfig
 from .embedding import LearnedPositions
 from .generation import SearchGenerationMixin
@@ -80,14 +80,14 @@ class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
         decoder_inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         past_key_values: EncoderDecoderCache | None = None,
-        **options: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> Seq2SeqModelOutput:
-        options["return_dict"] = True
+        kwargs["return_dict"] = True
         if attention_mask is None and input_ids is not None:
             attention_mask = padding_mask(input_ids, self.config.pad_token_id)
         encoded: Any = encoder_outputs
         if encoded is None:
-            encoded = self.encoder(input_ids, attention_mask, inputs_embeds, **options)
+            encoded = self.encoder(input_ids, attention_mask, inputs_embeds, **kwargs)
         elif not isinstance(encoded, BaseModelOutput):
             encoded = BaseModelOutput(*encoded)
         decoded = self.decoder(
@@ -95,10 +95,10 @@ class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
             attention_mask=decoder_attention_mask,
             encoder_hidden_states=encoded.last_hidden_state,
             encoder_attention_mask=attention_mask,
-            cache=past_key_values if cache is None else cache,
+            cache=given_cache(cache, past_key_values),
             inputs_embeds=decoder_inputs_embeds,
             use_cache=use_cache,
-            **options,
+            **kwargs,
         )
         return Seq2SeqModelOutput(
             last_hidden_state=decoded.last_hidden_state,
@@ -143,14 +143,14 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         past_key_values: EncoderDecoderCache | None = None,
-        **options: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> Seq2SeqLMOutput:
         """Marian's arguments and outputs.
 
         The loss is the mean over the labels that are not -100, or their sum over `num_items_in_batch`.
         Trainer passes that count, and as its training step reads only the loss, it gets no logits.
         """
-        label_count = options.pop("num_items_in_batch", None)
+        label_count = kwargs.pop("num_items_in_batch", None)
         wants_logits = label_count is None or not self.training or self.config.always_return_logits
         needed = None
         if labels is not None:
@@ -166,13 +166,13 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask if needed is None else needed,
             encoder_outputs=encoder_outputs,
-            cache=past_key_values if cache is None else cache,
+            cache=given_cache(cache, past_key_values),
             inputs_embeds=inputs_embeds,
             decoder_inputs_embeds=decoder_inputs_embeds,
             use_cache=use_cache,
             skip_padding=needed is not None,
             return_dict=True,
-            **options,
+            **kwargs,
         )
         hidden = outputs.last_hidden_state  # [batch, length, d_model]
         rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
@@ -183,8 +183,10 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         hidden, labels = layout.to_rows(hidden), layout.to_rows(labels.to(hidden.device))
         if wants_logits:
             logits = self.lm_head(hidden).to(hidden.device)  # [tokens, vocabulary]
-            loss = smoothed_loss(logits, labels, self.config.label_smoothing)
             rest["logits"] = layout.to_grid(logits)
+            if needed is None:  # a view, through which the loss's gradient reaches the returned logits
+                logits = layout.to_rows(rest["logits"])
+            loss = smoothed_loss(logits, labels, self.config.label_smoothing)
         else:
             loss = projected_loss(hidden, self.lm_head, labels, self.config.label_smoothing)
         if label_count is None:

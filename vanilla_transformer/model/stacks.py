@@ -1,4 +1,7 @@
-"""The encoder and the decoder as Hugging Face calls them: padded batches in, padded batches out."""
+"""The encoder and the decoder as Hugging Face calls them: padded batches in, padded batches out.
+
+The two mixins give them `device`, `dtype` and `get_input_embeddings`, as Marian's have.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPastAndCrossAttentions
+from transformers.modeling_utils import EmbeddingAccessMixin, ModuleUtilsMixin
 
 from .caches import CACHE_NAME, cross_attention_cache, self_attention_cache
 from .configuration import VanillaTransformerConfig
@@ -14,7 +18,7 @@ from .shortcuts import is_traced
 from .transformer import DecoderLayer, EncoderLayer, Stack
 
 
-class Encoder(Stack):
+class Encoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
     """The left half of Figure 1."""
 
     main_input_name = "input_ids"
@@ -48,7 +52,7 @@ class Encoder(Stack):
         return call.output(BaseModelOutput, memory, attentions=scope)
 
 
-class Decoder(Stack):
+class Decoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
     """The right half of Figure 1, up to the last linear."""
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
