@@ -1,5 +1,7 @@
 """The training kernels against torch's operators."""
 
+import multiprocessing
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -14,7 +16,6 @@ from vanilla_transformer.model import shortcuts
 def kernels_at_any_size(request, monkeypatch):
     monkeypatch.setattr(shortcuts, "SMALLEST_KERNEL_INPUT", 1)
     torch.set_num_threads(request.param)
-    assert threads.available_threads() >= 1
     yield
     torch.set_num_threads(1)
 
@@ -61,6 +62,21 @@ def test_checkpointing_redraws_the_same_dropout():
     model.gradient_checkpointing_enable()
     torch.manual_seed(1)
     assert_close(step(model, batch), expected)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_forked_process_still_trains():
+    model, batch = toy_model().train(), toy_batch()
+    expected, _ = step(model, batch)
+
+    def in_child():
+        torch.set_num_threads(1)  # torch's own threads do not follow a fork either
+        assert_close(model(**batch).loss, expected)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_label_outside_the_vocabulary_is_an_error():

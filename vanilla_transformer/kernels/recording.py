@@ -43,7 +43,7 @@ class StandInScope(NamedTuple):
 class StandIn:
     """Takes a module's place as `self`: calling it records what the module would compute."""
 
-    def __init__(self, module: nn.Module, role: str, recording: "Recording") -> None:
+    def __init__(self, module: Any, role: str, recording: "Recording") -> None:
         self._module, self._role, self._recording = module, role, recording
 
     def __getattr__(self, name: str) -> Any:
@@ -91,7 +91,7 @@ class Recording:
         self.logits = self.record(model.lm_head, "logits", x)
         self.encoder, self.decoder = (np.array(program, np.int64) for program in self._instructions.values())
 
-    def record(self, module: nn.Module, role: str, x: Register, *more: Any) -> Register:
+    def record(self, module: Any, role: str, x: Register, *more: Any) -> Register:
         kind: Any = type(module)
         # A subclass that supplies training's `products` is a plain linear in evaluation.
         if kind is nn.Linear or "products" in vars(kind):

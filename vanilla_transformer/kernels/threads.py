@@ -7,27 +7,32 @@ from typing import Any
 import numba
 import torch
 
-_torch_threads = torch.get_num_threads()
-_MOST_THREADS = numba.get_num_threads()  # starts Numba's pool, which resets OpenMP's thread count
-torch.set_num_threads(_torch_threads)
-_PROCESS = os.getpid()
 _pool = threading.Lock()  # not every one of Numba's pools may be entered twice
+_pool_process: int | None = None  # the one that started it
 
 
 def available_threads() -> int:
-    return min(torch.get_num_threads(), _MOST_THREADS)
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def can_launch() -> bool:
+    """False in a process that was forked after the pool started, as its threads do not follow."""
+    return _pool_process in (None, os.getpid())
 
 
 def pool_is_free() -> bool:
-    """False while another thread has it, and in a forked process, which OpenMP's threads do not follow."""
-    return not _pool.locked() and os.getpid() == _PROCESS
+    return can_launch() and not _pool.locked()
 
 
 def launch(kernel: Any, *arguments: Any) -> Any:
     """Call `kernel(threads, *arguments)`."""
-    threads = available_threads()
+    global _pool_process
+    threads, torch_threads = available_threads(), torch.get_num_threads()
     with _pool:
         numba.set_num_threads(threads)
+        if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
+            _pool_process = os.getpid()
+            torch.set_num_threads(torch_threads)
         return kernel(threads, *arguments)
 
 

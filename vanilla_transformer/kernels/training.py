@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..model.dropout import dropped_levels
@@ -17,7 +17,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.float().contiguous()
 
 
-def add_norm(x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
+def add_norm(x: Tensor, update: Tensor, norm: Any) -> Tensor:
     """`AddNorm` in one pass each way, with a dropout mask that is redrawn and never stored."""
     if x.dim() != 2 or update.shape != x.shape or x.shape[1:] != norm.normalized_shape:
         raise ValueError(f"Expected two [tokens, d_model] tensors, not {x.shape} and {update.shape}.")

@@ -130,7 +130,8 @@ class Beam:
         ]
         candidates.sort()
 
-        self.live, parents = [], []
+        self.live = []
+        parents: list[int] = []
         too_costly = candidates[0][0] + options.beam_margin
         for rank, (cost, row, token, history) in enumerate(candidates):
             if not cost < too_costly or len(parents) == options.num_beams:

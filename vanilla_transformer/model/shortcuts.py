@@ -46,7 +46,7 @@ def training_kernels(*rows: Tensor) -> ModuleType | None:
         and tensor.shape[-1] % KERNEL_LANES == 0
         for tensor in rows
     )
-    return import_kernels("training") if suited else None
+    return import_kernels("training") if suited and import_kernels("threads").can_launch() else None
 
 
 def decoding_kernels(model: nn.Module) -> Any:
