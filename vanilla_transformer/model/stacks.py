@@ -6,7 +6,7 @@ The two mixins give them `device`, `dtype` and `get_input_embeddings`, as Marian
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPastAndCrossAttentions
 from transformers.modeling_utils import EmbeddingAccessMixin, ModuleUtilsMixin
@@ -24,7 +24,7 @@ class Encoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
     main_input_name = "input_ids"
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
-        layers = [EncoderLayer(config, index) for index in range(config.encoder_layers)]
+        layers: list[nn.Module] = [EncoderLayer(config, index) for index in range(config.encoder_layers)]
         super().__init__(config, config.vocab_size, layers)
 
     def forward(
@@ -56,7 +56,7 @@ class Decoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
     """The right half of Figure 1, up to the last linear."""
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
-        layers = [DecoderLayer(config, index) for index in range(config.decoder_layers)]
+        layers: list[nn.Module] = [DecoderLayer(config, index) for index in range(config.decoder_layers)]
         super().__init__(config, config.output_vocab_size, layers)
 
     def forward(
