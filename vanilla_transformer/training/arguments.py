@@ -155,10 +155,12 @@ def build_arguments(
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"Trainer refuses its arguments: {' '.join(str(error).split())}") from error
     if values.get("precision") == "int16" and arguments.device.type != "cpu":
-        raise UserError("int16 is for CPUs: leave out --precision, or add --use-cpu.")
+        raise UserError("int16 is for CPUs: choose another precision, or add --use-cpu.")
     if "tensorboard" in arguments.report_to and not is_tensorboard_available():
         raise UserError("TensorBoard is not installed: run `pip install tensorboard`.")
     arguments._n_gpu = min(
         arguments.n_gpu, 1
     )  # one GPU a process; DataParallel cannot share out token batches
+    if arguments.device.type == "cpu":  # not "cpu:0", onto which transformers 5.17 cannot load an optimiser
+        arguments._setup_devices = torch.device("cpu")
     return arguments
