@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from training_runs import before_call, run_processes, same_weights, toy_train, weights
+from training_runs import before_call, history, run_processes, same_weights, toy_train, weights
 
 from vanilla_transformer import UserError
 from vanilla_transformer.data.demo import demo_corpus
@@ -65,6 +65,7 @@ def test_ctrl_c_and_sigterm_save_first(unfinished, unbroken):
     assert checkpoint_names(unfinished) == ["checkpoint-7", "checkpoint-13"]
     handler = signal.getsignal(signal.SIGINT)
     toy_train(unfinished, logging_steps=3)
+    assert [entry["step"] for entry in history(unfinished, "loss")] == [10, 15, 18, 20]
     assert same_weights(unfinished, unbroken)
     assert checkpoint_names(unfinished) == []
     assert signal.getsignal(signal.SIGINT) is handler

@@ -40,6 +40,11 @@ class Pace(TrainerCallback):
             for number, handler in before.items():
                 signal.signal(number, handler)
 
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        state.compute_steps(args, state.max_steps)  # or a resumed run ignores new save and log intervals
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:

@@ -150,7 +150,8 @@ def _deliver(
     if diverged:
         raise UserError(
             f"The loss stopped being finite after step {summary['steps']:,}, and {folder.path} keeps the "
-            f"last good weights: train with a --learning-rate below {summary['plan']['learning_rate']:.2g}."
+            f"last good weights: train with a --learning-rate below {summary['plan']['learning_rate']:.2g}, "
+            "and --overwrite or another output."
         )
     scores = summary["scores"]
     say(f"Kept {summary['weights']}: validation BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}.")
