@@ -1,5 +1,6 @@
 """forward(): each fast path against the plain one, and what outputs must not depend on."""
 
+import peft
 import pytest
 import torch
 from torch.testing import assert_close
@@ -141,3 +142,25 @@ def test_long_input_in_bf16_keeps_its_positions():
 def test_learned_positions_refuse_longer_input():
     with pytest.raises(ValueError, match="max_position_embeddings=8"):
         toy_model(learned_positions=True, max_position_embeddings=8)(**toy_batch())
+
+
+def test_training_with_a_tuned_prefix_equals_evaluation():
+    config = peft.PrefixTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=4, num_layers=3)
+    model, batch = peft.get_peft_model(toy_model(), config), toy_batch()
+    assert_close(model.train()(**batch).loss, model.eval()(**batch).loss)
+
+
+def test_labels_of_another_shape_are_refused():
+    batch, target = toy_batch(), padded(sentences([9, 9, 9]))
+    batch |= {"decoder_input_ids": target, "decoder_attention_mask": target != PAD}
+    with pytest.raises(ValueError, match="labels have shape"):
+        toy_model().train()(**batch, num_items_in_batch=16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_weights_keep_the_loss_in_float32(dtype):
+    model, batch = toy_model(output_bias=True).train(), toy_batch()
+    expected = model(**batch, num_items_in_batch=70_001).loss  # more than float16 holds
+    loss = model.to(dtype)(**batch, num_items_in_batch=70_001).loss
+    assert_close(loss, expected, atol=0, rtol=0.02)
+    assert all(gradient.isfinite().all() for gradient in gradients(model, loss).values())

@@ -3,11 +3,14 @@
 import itertools
 import random
 
+import numpy as np
+import peft
 import pytest
 import torch
 from toy_models import END, PAD, START, padded, sentences, toy_model
 from transformers import GenerationConfig, GenerationMixin
 
+from vanilla_transformer import UserError
 from vanilla_transformer.model import shortcuts
 from vanilla_transformer.model.generation import search_options
 from vanilla_transformer.translation.engine import Engine
@@ -159,3 +162,112 @@ def test_generate_reads_the_present_weights():
     for ours, other in zip(model.parameters(), toy_model(1).parameters(), strict=True):
         ours.data.copy_(other)
     assert before != model.generate(source).tolist() == toy_model(1).generate(source).tolist()
+
+
+STOCK_LOOP = {"use_cache": False}  # changes no result, but only transformers' loop takes it
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"suppress_tokens": None},
+        {"forced_eos_token_id": None},
+        {"min_length": None, "no_repeat_ngram_size": None},
+        {"eos_token_id": torch.tensor([END, 9])},
+        {"eos_token_id": np.int64(9), "pad_token_id": torch.tensor(PAD)},
+        {"bad_words_ids": [[], [35]]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("loop", [{}, STOCK_LOOP], ids=["ours", "stock"])
+def test_odd_values_mean_what_they_do_in_transformers(options, loop):
+    model, source = toy_model(output_bias=True), padded(sentences([5]))
+    model.lm_head.bias.data[START] = 20
+    model.generation_config.update(forced_eos_token_id=END, no_repeat_ngram_size=1, min_length=3)
+    options = options | {"max_new_tokens": 6, "length_penalty": 1.0}
+    expected = GenerationMixin.generate(model, source, **options)
+    assert model.generate(source, **options, **loop).tolist() == expected.tolist()
+
+
+def test_a_limit_of_zero_seconds_is_not_taken_for_false():
+    assert toy_model().generate(padded(sentences([5])), max_time=0, num_beams=1).shape == (1, 2)
+
+
+def test_a_given_config_outranks_the_stored_one():
+    model, source = toy_model(), padded(sentences([5]))
+    model.generation_config.update(max_length=30, eos_token_id=[])
+    assert model.generate(source, GenerationConfig(max_extra_length=2)).shape == (1, 8)
+    assert model.generate(source, GenerationConfig(max_length=4)).shape == (1, 4)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("loop", [{}, STOCK_LOOP], ids=["ours", "stock"])
+def test_the_end_is_forced_at_each_sentences_own_limit(beams, loop):
+    model = toy_model(output_bias=True)
+    model.lm_head.bias.data[END] = -50
+    options = {"num_beams": beams, "max_extra_length": 2, "forced_eos_token_id": END}
+    output = model.generate(padded(sentences([3, 9])), **options, **loop)
+    assert [row.index(END) for row in output.tolist()] == [5, 11]
+
+
+def test_other_ways_to_pass_the_source():
+    model, source = ending_model(), padded(sentences([6, 6]))
+    expected = model.generate(source).tolist()
+    assert model.generate(inputs_embeds=model.get_input_embeddings()(source)).tolist() == expected
+    assert model.generate(encoder_outputs=model.get_encoder()(source)).tolist() == expected
+    assert model.generate(source, None, None, None, lambda *_: list(range(37))).tolist() == expected
+    with pytest.raises(ValueError, match="alongside"):
+        model.generate(source, input_ids=source)
+    with pytest.raises(RuntimeError):
+        model.generate(source + 0.5)
+
+
+def test_empty_batches_and_sentences(either_steps):
+    model, source = ending_model(), torch.full((2, 3), PAD)
+    assert model.generate(source).tolist() == model.generate(source, **STOCK_LOOP).tolist()
+    assert model.generate(source[:0]).shape == (0, 1)
+
+
+def test_an_overridden_encoder_is_called(either_steps):
+    model, source = toy_model(), padded(sentences([7]))
+    expected = model.generate(source.flip(1)).tolist()
+    assert model.generate(source).tolist() != expected
+
+    class Reversing(type(model.model.encoder)):
+        def forward(self, input_ids, *arguments, **options):
+            return super().forward(input_ids.flip(1), *arguments, **options)
+
+    model.model.encoder.__class__ = Reversing
+    assert model.generate(source).tolist() == expected
+    best = Engine(model).search(source.tolist(), search_options(toy_model()))[0][0]
+    assert best.tokens == expected[0][1:]
+
+
+def test_search_uses_a_tuned_prefix():
+    model, source = toy_model(), padded(sentences([7]))
+    options = {"input_ids": source, "num_beams": 1, "max_new_tokens": 8}
+    plain = model.generate(**options).tolist()
+    tuned = peft.get_peft_model(
+        model, peft.PrefixTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=4, num_layers=3)
+    )
+    output = tuned.eval().generate(**options)
+    logits = tuned(input_ids=source, decoder_input_ids=output[:, :-1]).logits
+    assert output[:, 1:].tolist() == (END + logits[..., END:].argmax(2)).tolist()
+    assert output.tolist() != plain
+    assert search_options(model) is not None  # the model alone is fast again
+
+
+def test_generating_between_checkpointed_steps():
+    model, source = toy_model(), padded(sentences([7]))
+    expected = model.generate(source, max_new_tokens=8).tolist()
+    model.gradient_checkpointing_enable()
+    assert model.train().generate(source, max_new_tokens=8).tolist() == expected
+
+
+def test_finding_nothing_is_an_error(either_steps):
+    model = toy_model()
+    with pytest.raises(UserError, match="forbid every token"):
+        Engine(model).search(sentences([4]), search_options(model, no_repeat_ngram_size=1, min_length=45))
+    model.model.encoder.layers[0].feed_forward.fc1.weight.data[0, 0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        Engine(model).search(sentences([4]), search_options(model))

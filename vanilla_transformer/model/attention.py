@@ -46,7 +46,10 @@ class MultiHeadAttention(nn.Module):
 
 
 class Heads(nn.Module):
-    """Attends with each head and concatenates the results. The three kernels agree with one another."""
+    """Attends with each head and concatenates the results.
+
+    `use_formula` computes equation 1 as written above. The other two branches give the same, faster.
+    """
 
     def __init__(self, count: int) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
     if not x.is_cpu or is_traced():
         return torch.nn.functional.dropout(x, rate)
     # torch's CPU dropout draws one number at a time. One 64-bit draw here serves four values.
-    draws = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    draws = x.new_empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
     dropped = dropped_levels(rate)
     return x * (levels >= dropped - LEVELS // 2) * (LEVELS / (LEVELS - dropped))

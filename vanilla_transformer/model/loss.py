@@ -61,12 +61,12 @@ class FusedLoss(torch.autograd.Function):
         smoothing: float,
         products_type: type[Products],
     ) -> Tensor:
-        products = products_type(weight, bias)
+        kernels = training_kernels(hidden)
+        products = (products_type if kernels else Products)(weight, bias)  # the other types are kernels too
         loss = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = None
         bias_gradient = None if bias is None else loss.new_zeros(bias.shape)
-        kernels = training_kernels(hidden)
         loss_and_gradient = kernels.loss_and_gradient if kernels else _loss_and_gradient
         rows = CHUNK_ROWS.get(hidden.device.type, LARGE_CHUNK_ROWS)
         for x, x_labels, x_gradient in zip(

@@ -152,12 +152,12 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         """
         label_count = kwargs.pop("num_items_in_batch", None)
         wants_logits = label_count is None or not self.training or self.config.always_return_logits
-        needed = None
+        cache, needed = given_cache(cache, past_key_values), None
         if labels is not None:
             use_cache = False
             if decoder_input_ids is None and decoder_inputs_embeds is None:
                 decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
-            if self.training and not is_traced():
+            if self.training and cache is None and not is_traced():
                 needed = positions_that_labels_need(labels, decoder_attention_mask)
 
         outputs = self.model(
@@ -166,7 +166,7 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask if needed is None else needed,
             encoder_outputs=encoder_outputs,
-            cache=given_cache(cache, past_key_values),
+            cache=cache,
             inputs_embeds=inputs_embeds,
             decoder_inputs_embeds=decoder_inputs_embeds,
             use_cache=use_cache,
@@ -179,6 +179,10 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         if labels is None:
             return Seq2SeqLMOutput(logits=self.lm_head(hidden), **rest)
 
+        if labels.shape != hidden.shape[:2]:
+            raise ValueError(
+                f"The labels have shape {list(labels.shape)}; expected {list(hidden.shape[:2])}."
+            )
         layout = Layout(*hidden.shape[:2]) if needed is None else Layout.packed(needed.to(hidden.device))
         hidden, labels = layout.to_rows(hidden), layout.to_rows(labels.to(hidden.device))
         if wants_logits:
@@ -191,7 +195,9 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
             loss = projected_loss(hidden, self.lm_head, labels, self.config.label_smoothing)
         if label_count is None:
             label_count = (labels != IGNORED).sum()
-        return Seq2SeqLMOutput(loss=loss / torch.as_tensor(label_count).to(loss).clamp(min=1), **rest)
+        return Seq2SeqLMOutput(
+            loss=loss / torch.as_tensor(label_count, device=loss.device).clamp(min=1), **rest
+        )
 
     def _resize_token_embeddings(self, *sizes: Any, **options: Any) -> nn.Embedding:
         if self.config.target_vocab_size is not None:  # as in Marian, only the source's vocabulary changes

@@ -48,12 +48,13 @@ def merge_settings(
     settings, rest = model._prepare_generation_config(given, **arguments)
     stored = [config for config in (given, model.generation_config) if config is not None]
 
-    def is_chosen(name: str) -> bool:
-        return name in arguments or any(_holds_a_choice(config, name) for config in stored)
+    def is_chosen(name: str, over: str) -> bool:
+        configs = stored if getattr(given, over, None) is None else stored[:1]  # `given` outranks the model's
+        return name in arguments or any(_holds_a_choice(config, name) for config in configs)
 
-    if is_chosen("length_penalty") and "length_penalty_alpha" not in arguments:
+    if is_chosen("length_penalty", over="length_penalty_alpha") and "length_penalty_alpha" not in arguments:
         settings.length_penalty_alpha = None
-    if is_chosen("max_length") or settings.max_new_tokens is not None:
+    if is_chosen("max_length", over="max_extra_length") or settings.max_new_tokens is not None:
         if "max_extra_length" not in arguments:
             settings.max_extra_length = None
     elif getattr(settings, "max_extra_length", None) is not None:
@@ -80,7 +81,7 @@ def is_covered(settings: GenerationConfig) -> bool:
             name in SEARCH_READS
             or name.startswith("_")
             or value is None
-            or value == STOCK_DEFAULTS.get(name, False)
+            or (value == STOCK_DEFAULTS[name] if name in STOCK_DEFAULTS else value is False)
             for name, value in vars(settings).items()
         )
         and isinstance(settings.decoder_start_token_id, int)
@@ -95,7 +96,7 @@ def to_search_options(
     end_tokens = _ids(settings.eos_token_id)
     # transformers never bans an end token as a bad word.
     bad_words = [
-        tuple(word) for word in settings.bad_words_ids or () if len(word) > 1 or word[0] not in end_tokens
+        tuple(word) for word in settings.bad_words_ids or () if len(word) != 1 or word[0] not in end_tokens
     ]
     suppressed, suppressed_first = (
         tuple(token for token in _ids(tokens) if 0 <= token < config.output_vocab_size)
@@ -116,7 +117,7 @@ def to_search_options(
         paper_penalty=alpha is not None,
         early_stopping=settings.early_stopping,
         min_length=(
-            settings.min_length - prefix_length
+            (settings.min_length or 0) - prefix_length
             if settings.min_new_tokens is None
             else settings.min_new_tokens
         ),
@@ -125,7 +126,7 @@ def to_search_options(
         banned_tokens=suppressed + tuple(word[0] for word in bad_words if len(word) == 1),
         banned_first_tokens=suppressed_first,
         banned_sequences=tuple(word for word in bad_words if len(word) > 1),
-        no_repeat_ngram_size=settings.no_repeat_ngram_size,
+        no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
         forced_first_token=settings.forced_bos_token_id if prefix_length == 1 else None,
         forced_last_token=next(iter(_ids(settings.forced_eos_token_id)), None),
         renormalize=bool(settings.renormalize_logits),
@@ -148,4 +149,6 @@ def is_valid(options: SearchOptions, vocab_size: int) -> bool:
 def _ids(value: Any) -> tuple[int, ...]:
     if value is None:
         return ()
+    if hasattr(value, "tolist"):  # from torch or NumPy
+        value = value.tolist()
     return (value,) if isinstance(value, int) else tuple(int(token) for token in value)

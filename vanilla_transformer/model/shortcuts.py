@@ -35,6 +35,24 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
+class Wiring:
+    """A model's submodules and forward hooks as they are now, kept in a form that is quick to compare."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.live: list[dict] = [torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks]
+        for module in model.modules():
+            self.live += [module._modules, module._forward_hooks, module._forward_pre_hooks]
+        self.seen = [dict(table) for table in self.live]
+
+    def has_changed(self) -> bool:
+        return self.live != self.seen
+
+
+def input_device(model: Any) -> torch.device:
+    """Offloaded weights are on the meta device. accelerate moves inputs from the CPU to where they run."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def training_kernels(*rows: Tensor) -> ModuleType | None:
     """The CPU kernels for training, if they suit these tensors."""
     if import_kernels is None or is_traced():

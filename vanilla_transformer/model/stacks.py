@@ -92,7 +92,9 @@ class Decoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
         x = self.add_positions(target.to_rows(embeddings), encodings)
 
         key_count = length if cache is None else cache.get_mask_sizes(length, 0)[0]
-        self_scope = call.scope(target, target, target_mask(attention_mask, positions, key_count), True)
+        self_scope = call.scope(
+            target, target, target_mask(attention_mask, positions, key_count), causal=True
+        )
         cross_scope = call.scope(target, source, source_real[:, None, None, :])
         if cache is not None:
             self_scope.cache = self_attention_cache(cache, target, self.config.num_heads)
@@ -110,7 +112,7 @@ class Decoder(Stack, ModuleUtilsMixin, EmbeddingAccessMixin):
     def _choose_cache(
         self, given: EncoderDecoderCache | None, use_cache: bool | None
     ) -> EncoderDecoderCache | None:
-        if self.training and self.layers[0].gradient_checkpointing:
+        if self.training and self.layers[0].gradient_checkpointing and torch.is_grad_enabled():
             return None  # each layer runs twice, and would add its keys twice
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .scope import KeysAndValues, Layout, Scope
+from .shortcuts import input_device
 
 
 class TorchSteps:
     """Implements `search.Steps` with the model's own layers."""
 
     def __init__(self, model: Any, sources: Sequence[Sequence[int]]) -> None:
-        self.model, self.device, self.heads = model, model.device, model.config.num_heads
+        self.model, self.device, self.heads = model, input_device(model), model.config.num_heads
         lengths = self._indices([len(source) for source in sources])
         self.source_real = torch.arange(max(1, *map(len, sources)), device=self.device) < lengths[:, None]
         self.source = Layout.packed(self.source_real)
