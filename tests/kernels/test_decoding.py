@@ -1,12 +1,13 @@
 """The recorded programs against the layers that they were recorded from."""
 
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from toy_models import sentences, toy_model
+from toy_models import padded, sentences, toy_model
 
 from vanilla_transformer import UserError
 from vanilla_transformer.kernels.decoding import KernelDecoding, record
@@ -87,3 +88,37 @@ def test_unsuited_models_run_on_torch_or_are_refused():
     assert sum(Engine(model).score(SOURCES, TARGETS), []) == pytest.approx(teacher_forced(model), abs=1e-4)
     with pytest.raises(UserError, match="width of 4"):
         Engine(model, "int8")
+
+
+def test_bf16_leaves_a_working_model_that_shares_the_weights():
+    model, source = toy_model(), padded(sentences([5]))
+    engine = Engine(model, "bf16")
+    assert model.generate(source).tolist() == toy_model().bfloat16().generate(source).tolist()
+    assert engine._decoding.recording.target_embedding.values.ctypes.data == model.lm_head.weight.data_ptr()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_int8s_best_translation_does_not_depend_on_how_many_are_asked_for(seed):
+    model, sources = toy_model(seed, output_bias=True), sentences(range(2, 22), seed)
+    model.lm_head.weight.data *= 2  # confident enough for pruning to matter
+    model.lm_head.bias.data[2] += 3
+    one, several = (search_options(model, max_new_tokens=9, num_return_sequences=n) for n in (1, 3))
+    engine = Engine(model, "int8")
+    for (best,), found in zip(engine.search(sources, one), engine.search(sources, several), strict=True):
+        assert found[0] == best
+        assert len({tuple(hypothesis.tokens) for hypothesis in found}) == 3
+        assert found == sorted(found, key=lambda hypothesis: -hypothesis.score)
+
+
+def test_a_ban_outside_the_vocabulary_touches_no_other_row():
+    model = toy_model()
+    options, engine = search_options(model, max_new_tokens=6), Engine(model)
+    beyond = dataclasses.replace(options, banned_tokens=options.banned_tokens + tuple(range(37, 74)))
+    assert engine.search(SOURCES, beyond) == engine.search(SOURCES, options)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_torchs_default_device_does_not_matter(precision):
+    model, expected = toy_model(), Engine(toy_model(), precision).score(SOURCES, TARGETS)
+    with torch.device("meta"):  # stands in for a GPU
+        assert Engine(model, precision).score(SOURCES, TARGETS) == expected

@@ -116,3 +116,26 @@ def test_int16_gradients_are_close_and_evaluation_is_exact():
     for name, gradient in expected.items():
         if "k_proj.bias" not in name:  # zero but for rounding
             assert 0 < (actual[name] - gradient).norm() < 5e-3 * gradient.norm(), name
+
+
+def test_int16_gradients_without_a_label_are_zero():
+    model, batch = toy_model().train(), toy_batch()
+    batch["labels"][:] = -100
+    torch.use_deterministic_algorithms(True)  # fills new memory with NaN
+    try:
+        with int16_products(model):
+            _, actual = step(model, batch)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(gradient.any() for gradient in actual.values())
+
+
+def test_torchs_default_device_does_not_matter():
+    model, batch = toy_model(dropout=0.2).train(), toy_batch()
+    with int16_products(model):
+        torch.manual_seed(0)
+        expected = step(model, batch)
+        torch.manual_seed(0)
+        with torch.device("meta"):  # stands in for a GPU
+            actual = step(model, batch)
+    assert_close(actual, expected)

@@ -33,7 +33,9 @@ class KernelDecoding(Decoding):
     def __init__(self, model: Any, precision: str = "fp32") -> None:
         super().__init__(model)
         self.recording = Recording(model, MATRICES[precision])
-        self._encodings = {"encoder": np.empty((0, 0), np.float32), "decoder": np.empty((0, 0), np.float32)}
+        self._encodings = dict.fromkeys(
+            ("encoder", "decoder"), np.empty((0, model.config.d_model), np.float32)
+        )
 
     def workers(self) -> int:
         return available_threads()
@@ -71,7 +73,9 @@ class KernelDecoding(Decoding):
         if len(encodings) < length:
             count = max(length, min(2 * length + 32, self.model.config.max_position_embeddings or 1 << 30))
             with torch.no_grad():
-                encodings = self._encodings[name] = stack.embed_positions(torch.arange(count)).float().numpy()
+                encodings = self._encodings[name] = (
+                    stack.embed_positions(torch.arange(count, device="cpu")).float().numpy()
+                )
         np.multiply(table.rows(tokens), stack.embedding_scale, out=out)
         out += encodings[positions]
 
@@ -92,7 +96,6 @@ class KernelSteps:
     ) -> None:
         self.is_alone = is_alone
         self.decoding, self.recording, self.threads = decoding, decoding.recording, threads
-        self.heads = decoding.model.config.num_heads
         self.addresses = np.zeros(len(self.recording.registers), np.int64)
         self.arrays: dict[Register, np.ndarray] = {}
         self.progress = np.zeros(32, np.int64)  # its two ends lie in different cache lines
@@ -179,7 +182,7 @@ class KernelSteps:
     def _run(
         self, program: np.ndarray, rows: int, source_spans: np.ndarray, target_spans: np.ndarray
     ) -> None:
-        room = self.heads * (max(self.longest_source, self.ancestry.shape[1]) + LANES)
+        room = self.recording.most_heads * (max(self.longest_source, self.ancestry.shape[1]) + LANES)
         if room > self.scratch.shape[1]:
             self.scratch = np.empty((self.threads, 2 * room), np.float32)
         spans = (self.source_slots, source_spans), (self.ancestry.ravel(), target_spans)

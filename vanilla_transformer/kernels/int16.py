@@ -54,7 +54,7 @@ class Lines(NamedTuple):
         matrix = dense(matrix)
         lines, length = matrix.shape[::-1] if columns else matrix.shape
         shape = integer_product.stored_shape(lines, length)
-        values, scales = torch.empty(shape, dtype=torch.int16), matrix.new_zeros(shape[:2])
+        values, scales = matrix.new_empty(shape, dtype=torch.int16), matrix.new_zeros(shape[:2])
         launch(_quantize, tuple(matrix.shape), columns, in_panels, addresses(matrix, values, scales))
         return cls(values, scales, columns or in_panels, lines, length)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..model.attention import Heads, MultiHeadAttention
+from ..model.stacks import Decoder, Encoder
 from ..model.transformer import AddNorm, DecoderLayer, EncoderLayer, FeedForward
 from .integer_product import stored_shape
 from .interpreter import Operation
@@ -73,7 +74,10 @@ class Recording:
         self._matrices: dict[int, Float32Matrix] = {}
         self._vectors: list[np.ndarray] = []  # kept alive, as instructions hold only addresses
         self._quantized: tuple[Register, Register, Register] | None = None
+        self.most_heads = 0
         encoder, decoder = model.model.encoder, model.model.decoder
+        if (type(encoder), type(decoder)) != (Encoder, Decoder):
+            raise Unsupported("its encoder or decoder is not the package's own")
 
         self._stack = self._lifetime = "encoder"
         self.source_embedding = self._embedding(encoder)
@@ -97,13 +101,14 @@ class Recording:
         if kind is nn.Linear or "products" in vars(kind):
             return self._linear(module, role, x)
         if kind is AddNorm:
-            epsilon = torch.tensor([module.eps], dtype=torch.float32)
+            epsilon = torch.tensor([module.eps], dtype=torch.float32, device="cpu")
             vectors = [self._vector(vector) for vector in (module.weight, module.bias, epsilon)]
             return self._emit(
                 Operation.ADD_NORM, self._register(role, x.width), [x, *more], x.width, *vectors
             )
         if kind is Heads:
             keys, values, scope = more
+            self.most_heads = max(self.most_heads, module.count)
             sizes = [_whole_vectors(rows.width // module.count) for rows in (keys, values)]
             out = self._register(role, values.width)
             return self._emit(Operation.ATTEND, out, [x, keys, values], module.count, *sizes, scope.keys)
@@ -114,9 +119,9 @@ class Recording:
     def _linear(self, module: Any, role: str, x: Register) -> Register:
         matrix = self._matrix(module.weight)
         columns, length = matrix.shape
-        if _whole_vectors(length) != x.width:
-            raise Unsupported(f"{role} does not fit its input")
-        bias = torch.zeros(columns) if module.bias is None else module.bias
+        bias = module.weight.new_zeros(columns) if module.bias is None else module.bias
+        if _whole_vectors(length) != x.width or len(bias) != columns:
+            raise Unsupported(f"{role} does not fit its input or its bias")
         constants = [columns, length, matrix.values.ctypes.data, self._vector(bias)]
         inputs = [x]
         if matrix.scales is not None:

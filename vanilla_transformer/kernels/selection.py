@@ -32,9 +32,9 @@ def best_tokens(
         scores = floats_at(logits.ctypes.data) + row * vocabulary
         log_banned = -np.inf
         for token in banned:
-            log_banned = _ban(scores, token, log_banned)
+            log_banned = _ban(scores, vocabulary, token, log_banned)
         while pair < len(banned_in_row) and banned_in_row[pair, 0] == row:
-            log_banned = _ban(scores, banned_in_row[pair, 1], log_banned)
+            log_banned = _ban(scores, vocabulary, banned_in_row[pair, 1], log_banned)
             pair += 1
         _top(scores, vocabulary, log_probs[row], tokens[row])
         if log_probs[row, 0] > -np.inf:
@@ -47,7 +47,9 @@ def best_tokens(
 
 
 @routine
-def _ban(scores: Pointer, token: int, log_banned: float) -> float:
+def _ban(scores: Pointer, vocabulary: int, token: int, log_banned: float) -> float:
+    if not 0 <= token < vocabulary:
+        return log_banned
     score, scores[token] = scores[token], -np.inf
     return np.logaddexp(log_banned, score)
 

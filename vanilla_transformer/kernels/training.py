@@ -21,7 +21,7 @@ def add_norm(x: Tensor, update: Tensor, norm: Any) -> Tensor:
     """`AddNorm` in one pass each way, with a dropout mask that is redrawn and never stored."""
     if x.dim() != 2 or update.shape != x.shape or x.shape[1:] != norm.normalized_shape:
         raise ValueError(f"Expected two [tokens, d_model] tensors, not {x.shape} and {update.shape}.")
-    seed = int(torch.randint(2**31, ())) if norm.dropout else 0
+    seed = int(torch.randint(2**31, (), device="cpu")) if norm.dropout else 0
     tensors = map(dense, (x, update, norm.weight, norm.bias))
     return _AddNorm.apply(*tensors, norm.eps, (seed, dropped_levels(norm.dropout))).to(x.dtype)
 
@@ -97,7 +97,7 @@ def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple
     logits, labels, losses = (
         dense(logits),
         labels.long().contiguous(),
-        torch.empty(len(logits), dtype=torch.float32),
+        logits.new_empty(len(logits), dtype=torch.float32),
     )
     if ((labels < 0) | (labels >= logits.shape[1])).any():
         raise IndexError(f"A label lies outside the vocabulary of {logits.shape[1]} tokens.")

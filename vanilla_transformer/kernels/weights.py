@@ -43,8 +43,8 @@ class Int8Matrix(Float32Matrix):
     def __init__(self, weight: Tensor) -> None:
         self.shape = count, length = tuple(weight.shape)
         blocks, lines, depth = stored_shape(count, length)
-        values = torch.empty(blocks, lines // PANEL, 1 + depth // 4, PANEL, dtype=torch.int32)
-        scales = torch.empty(blocks, lines, dtype=torch.float32)
+        values = weight.new_empty(blocks, lines // PANEL, 1 + depth // 4, PANEL, dtype=torch.int32)
+        scales = weight.new_empty(blocks, lines, dtype=torch.float32)
         for start in range(0, count, self.ROWS_AT_ONCE):
             rows = weight.detach()[start : start + self.ROWS_AT_ONCE].float()
             rows = torch.nn.functional.pad(rows, (0, blocks * depth - length, 0, -len(rows) % PANEL))
