@@ -44,6 +44,16 @@ def test_translate_gives_a_line_for_each_line(model, expected, folder, capsys, m
     assert "Translating" in capsys.readouterr().err
 
 
+def test_translate_says_once_what_reached_the_length_limit(folder, caplog):
+    endless = short_model()
+    endless.lm_head.bias.data[endless.config.eos_token_id] = -1000
+    command = ["translate", str(save_checkpoint(folder / "endless", endless)), "in.txt"]
+    assert main([*command, "--max-new-tokens", "3"]) == 0 and not caplog.messages
+    assert main(command) == 0
+    (message,) = caplog.messages
+    assert "line 1 and of 1 more reached the model's length limit" in message
+
+
 def test_translate_overwrites_nothing_unasked_and_never_its_input(model, expected, folder):
     source, output = (folder / "in.txt").read_bytes(), folder / "out.txt"
     output.write_text("precious")
@@ -149,7 +159,8 @@ def test_a_command_passes_exactly_what_was_given_to_its_function(command, functi
         ("translate MODEL --num-beams 0", "from 1 up"),
         ("translate MODEL absent.txt", "Cannot read absent.txt"),
         ("translate MODEL in.txt --output no/such/folder", "Cannot write no/such/folder"),
-        ("translate MODEL in.txt --encoding utf-8", "Line 1 is not valid utf-8"),
+        ("translate MODEL in.txt --encoding utf-8", "Line 1 of the input is not valid utf-8"),
+        ("translate MODEL in.txt --device meta", "no device 'meta'"),
         ("translate . in.txt", "no config.json"),
         ("evaluate MODEL absent", "no corpus at absent"),
     ],

@@ -197,6 +197,7 @@ def add_translator_options(add: Callable[..., Any]) -> None:
     add("checkpoint", metavar="DIR", help="a model's folder or Hub id")
     add("--num-beams", type=positive, metavar="N", help="1 is greedy (default: the checkpoint's)")
     add("--batch-size", type=positive, metavar="N", help="sentences in a batch (default: automatic)")
+    add("--max-new-tokens", type=positive, metavar="N", help="for each sentence (default: the checkpoint's)")
     add("--precision", choices=["fp32", "bf16", "int8"], help="default: fp32")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: a bar on a terminal only")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")

@@ -176,6 +176,9 @@ def test_quotes_in_a_plain_tsv_are_text(pairs, save):
         [("EN ", "De")],
         [("English", "Deutsch")],
         [("英文", "德文")],
+        [("英语句子", "德文（译文）")],
+        [("English (US)", "German (Germany)")],
+        [("Source (en)", "Target (de)")],
         [("text_en-GB", "German sentence")],
         [("source", "target")],
         [("My corpus, second edition",), ("Exported", "2024"), (), ("", ""), ("en", "de")],
@@ -245,6 +248,8 @@ def test_columns_by_name_by_number_or_left_over(save):
         ("c.csv", 'en,de\na,b\n"open,c\nd,e\n', "line 3"),
         ("c.csv", "en,de\na,b\nHello, world,Hallo\n", "line 3, has 3 cells"),
         ("c.tsv", "en\tde\na\tb\tc\n", "line 2, has 3 cells"),
+        ("c.txt", tsv((*row, ATTRIBUTION) for row in [*PAIRS, ("a", "b", "c")]), "line 6, has 4 cells"),
+        ("c.tsv", tsv([("en", "de"), *PAIRS]).encode() + b"caf\xe9\tx\n", "Line 7 of"),
         ("c.txt", "One sentence.\nAnother one.\n", "single column"),
         ("c.csv", "en,de\n", "no sentence pairs"),
         ("c.tsv", "", "no sentence pairs"),
@@ -275,6 +280,7 @@ def test_paired_files_must_be_aligned(save, tmp_path):
     assert "train.en has 2 lines" in (message := refusal(tmp_path / "train")) and "has 3" in message
     assert "train.de, train.en" in refusal(tmp_path / "train", "en", "fr")
     assert "no corpus" in refusal(tmp_path / "missing")
+    assert "name is empty" in refusal("")
 
 
 def test_encodings(save):
@@ -283,17 +289,27 @@ def test_encodings(save):
     text = tsv([("en", "de"), *[("plain", "text")] * 5000, *PAIRS])
     for encoding in ("utf-8", "cp1252"):  # the evidence comes late
         assert pairs_in(save("c.tsv", text.encode(encoding)))[-5:] == PAIRS
-    assert "line 5002" in refusal(save("c.tsv", text.encode("cp1252")), encoding="utf-8")
+    assert "Line 5002" in refusal(save("c.tsv", text.encode("cp1252")), encoding="utf-8")
     path = save("c.tsv", "en\tde\nbig\tgroß\n".encode("cp850"))
     assert pairs_in(path, encoding="cp850") == [("big", "groß")]
     assert "no encoding" in refusal(path, encoding="klingon")
+
+
+@pytest.mark.parametrize("name", ["c.tsv", "c.csv", "c.jsonl"])
+def test_joined_files_keep_no_header_or_byte_order_mark(name, save):
+    assert pairs_in(save(name, TEXT_FORMATS[name](PAIRS).encode("utf-8-sig") * 2)) == PAIRS * 2
+
+
+def test_a_message_lists_a_readable_number_of_columns(save):
+    message = refusal(save("c.json", json.dumps({f"key{number}": "text" for number in range(5000)})))
+    assert "'key49', ...:" in message
 
 
 def test_a_changed_file_is_never_served_stale(save, cache_folder):
     path = save("c.tsv", "en\tde\na\tb\n")
     stat = path.stat()
     assert pairs_in(path) == pairs_in(path) == [("a", "b")]
-    assert len(list(cache_folder.iterdir())) == 1
+    assert len(list(cache_folder.iterdir())) == 2  # the pairs, and the reader's notes
     save("c.tsv", "en\tde\nc\td\n")
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert pairs_in(path) == [("c", "d")]
@@ -317,6 +333,10 @@ def test_workbooks(tmp_path):
     workbook.copy_worksheet(sheet).title = "Test"
     workbook.save(tmp_path / "c.xlsx")
     assert "['Pairs', 'Test']" in refusal(tmp_path / "c.xlsx")
+    workbook["Test"].title = "Dev"
+    workbook["Dev"].delete_rows(5, 20)
+    workbook.save(tmp_path / "c.xlsx")
+    assert pairs_in(tmp_path / "c.xlsx", split="validation") == PAIRS[:1]
 
 
 def test_tmx_markup_regions_and_missing_languages(save, caplog):
@@ -327,8 +347,21 @@ def test_tmx_markup_regions_and_missing_languages(save, caplog):
         [("en", "Alone")],
         [("de-DE", "Tee"), ("fr", "Thé"), ("en_GB", "Tea")],
     ]
-    assert pairs_in(save("c.tmx", tmx(units))) == [("Press Save & go.", "Los"), ("Tea", "Tee")]
-    assert "1 of 3 units" in caplog.text
+    for name in ("c.tmx", "cached.tmx"):
+        assert pairs_in(save(name, tmx(units))) == [("Press Save & go.", "Los"), ("Tea", "Tee")]
+        assert caplog.text.count(f"{name}: 1 of 3 units") == 1
+
+
+def test_a_line_break_code_does_not_glue_words_together(save):
+    code = "<ph>&lt;br/&gt;</ph>"
+    unit = [("en", f"{code}big{code}{code}dog {code}runs{code}"), ("de", 'ein<ph type="lb"/>Hu<ph>-</ph>nd')]
+    assert pairs_in(save("c.tmx", tmx([unit]))) == [("big dog runs", "ein Hund")]
+
+
+def test_rows_above_a_header_are_not_dropped_in_silence(save, caplog):
+    assert pairs_in(save("c.tsv", tsv([("A title",), ("en", "de"), *PAIRS]))) == PAIRS and not caplog.text
+    assert pairs_in(save("c.tsv", tsv([PAIRS[0], ("en", "de"), *PAIRS]))) == PAIRS
+    assert "line 2 is the header" in caplog.text
 
 
 def test_xml_entities_fetch_nothing_and_cannot_multiply(save):
@@ -345,6 +378,7 @@ def test_xml_entities_fetch_nothing_and_cannot_multiply(save):
 
 def test_gettext_plurals_contexts_and_guesses(save):
     header = '"PO-Revision-Date: YEAR-MO-DA HO:MI+ZONE\\n"\n"POT-Creation-Date: 2020-01-02\\n"\n'
+    header += '"Plural-Forms: nplurals=INTEGER; plural=EXPRESSION;\\n"\n'
     text = (
         po([]).rstrip()
         + "\n"

@@ -3,7 +3,6 @@ import sentencex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vanilla_transformer.errors import UserError
 from vanilla_transformer.translation import sentences
 from vanilla_transformer.translation.sentences import split_text
 
@@ -62,10 +61,6 @@ def test_spacing_follows_the_translation(text, translations, expected):
     assert split_text(text).join(translations) == expected
 
 
-def test_lines_can_be_left_whole():
-    assert split_text(" One. Two.\n...\nThree.", split_sentences=False).sentences == ["One. Two.", "Three."]
-
-
 @pytest.mark.parametrize("sentence", ["你好。", "Dr. Li runs home. "])
 def test_a_long_line_reaches_the_splitter_in_bounded_windows(sentence, monkeypatch):
     sizes, segment = [], sentencex.segment
@@ -75,11 +70,6 @@ def test_a_long_line_reaches_the_splitter_in_bounded_windows(sentence, monkeypat
     assert split_text(sentence * 3000).sentences == [sentence.strip()] * 3000
     assert max(sizes) <= sentences.WINDOW + 2 * sentences.MARGIN
     assert sum(sizes) < 2 * 3000 * len(sentence)
-
-
-def test_broken_unicode_names_its_line():
-    with pytest.raises(UserError, match="Line 2"):
-        split_text("Fine.\nNot \udcff fine.")
 
 
 FRAGMENTS = [*"aB1 .!?\"'()“”。！你\n\r\t\u2028\x85…", "Dr. ", "Go. "]

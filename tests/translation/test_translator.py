@@ -121,6 +121,7 @@ def test_score_is_the_unsmoothed_log_probability(translator):
         (lambda t: t.score(["a"], ["dog " * 3000]), "Target 1 .* 2048 tokens"),
         (lambda t: t.score(["a"], ["b", "c"]), "1 sources and 2 targets"),
         (lambda t: t.translate(["a"], num_beams=0), "num_beams"),
+        (lambda t: t.translate(["a"], num_beams=9000), "at most 1000"),
         (lambda t: t.translate(["a"], batch_size=-1), "batch_size"),
         (lambda t: t.translate(["a"], num_beems=2), "num_beems"),
         (lambda t: t.translate(["a"], num_return_sequences=2), "n_best"),
@@ -140,6 +141,24 @@ def test_learned_positions_lower_the_limit():
     assert translator.translate(["1234 5"])[0]
     with pytest.raises(UserError, match="limit of 8 tokens"):
         translator.translate(["123456789"])
+
+
+@pytest.mark.parametrize("stored", [{}, {"forced_eos_token_id": 2, "max_length": 6}], ids=["ours", "OPUS-MT"])
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.01}], ids=["engine", "stock loop"])
+def test_a_translation_that_is_cut_short_is_reported(stored, settings, caplog):
+    def messages(end_bias, **options):
+        model = short_model()
+        model.generation_config.update(**stored)
+        model.lm_head.bias.data[model.config.eos_token_id] = end_bias
+        caplog.clear()
+        Translator(model, toy_tokenizer()).translate(
+            ["", "...", "She runs. She eats."], **settings, **options
+        )
+        return caplog.messages
+
+    (message,) = messages(-1000)
+    assert message.startswith("The translation of line 3 reached the model's length limit")
+    assert messages(1000) == messages(-1000, report_cut=False) == []
 
 
 def test_changed_generation_settings_are_followed():
@@ -176,7 +195,7 @@ def test_threads_get_their_own_results(translator):
 def test_loading_and_translating_print_nothing(checkpoint, precision, capfd, caplog):
     with warnings.catch_warnings(record=True, action="always") as caught:
         translator = Translator.from_pretrained(checkpoint, precision=precision)
-        assert all(translator.translate(TEXTS, num_beams=1))
+        assert all(translator.translate(TEXTS, num_beams=1, max_new_tokens=9))
         assert all(score < 0 for score in translator.score(TEXTS, TEXTS))
     assert (capfd.readouterr(), caught, caplog.text) == (("", ""), [], "")
 

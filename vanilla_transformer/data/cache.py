@@ -1,9 +1,12 @@
 """Results kept on disk for the next run, named after everything they were made from."""
 
 import functools
+import hashlib
+import json
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import datasets
 import pyarrow as pa
@@ -11,6 +14,8 @@ import xxhash
 from tqdm.auto import tqdm
 
 from vanilla_transformer.errors import UserError
+
+Findings = TypeVar("Findings")
 
 
 def cached_file(kind: str, inputs: object, write: Callable[[Path], None]) -> Path:
@@ -35,12 +40,32 @@ def cached_file(kind: str, inputs: object, write: Callable[[Path], None]) -> Pat
     return path
 
 
-def write_batches(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    """Write a file that `Dataset.from_file` maps from disk, so that it need not fit in memory."""
-    with pa.ipc.new_stream(str(path), schema) as writer:
-        for batch in batches:
-            if len(batch):
+def cached_dataset(
+    kind: str, inputs: object, schema: pa.Schema, batches: Iterator[pa.RecordBatch], findings: Findings
+) -> tuple[datasets.Dataset, Findings]:
+    """`batches` mapped from disk, so that they need not fit in memory, and what making them found.
+
+    `findings` is a list or dict that `batches` fills as it runs. A later run gets both from the cache.
+    """
+
+    def write_batches(path: Path) -> None:
+        with pa.ipc.new_stream(str(path), schema) as writer:
+            for batch in filter(len, batches):
                 writer.write_batch(batch)
+
+    def write_findings(path: Path) -> None:
+        for _ in batches:  # already used up, unless an interrupted run saved only the batches
+            pass
+        path.write_text(json.dumps(findings), encoding="utf-8")
+
+    dataset = datasets.Dataset.from_file(str(cached_file(kind, inputs, write_batches)))
+    found = cached_file(f"{kind}-findings", inputs, write_findings)
+    return dataset, json.loads(found.read_text(encoding="utf-8"))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def progress_bar(description: str, total: int | None = None) -> tqdm:

@@ -1,5 +1,6 @@
 """Finds out what kind of corpus a path or id is, and reads it into a dataset of pairs."""
 
+import logging
 import lzma
 import re
 import zlib
@@ -9,15 +10,16 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 from datasets import Dataset, DatasetDict
 
-from vanilla_transformer.data.cache import cached_file, progress_bar, write_batches
+from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.decoding import uncompressed
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
 from vanilla_transformer.data.readers import delimited, documents, hub, localization, paired
 from vanilla_transformer.data.readers.columns import Pair, Request, matching_columns
 from vanilla_transformer.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 READERS: dict[str, Callable[[Path, Request], Iterator[Pair]]] = {
     **dict.fromkeys([".tsv", ".tab", ".txt"], delimited.read_tsv),
@@ -53,12 +55,16 @@ def read_corpus(
     names = [None if name is None else str(name) for name in (source, target)]
     is_open = isinstance(path, Dataset | DatasetDict)
     request = Request("the dataset" if is_open else str(path), names[0], names[1], encoding, split)
+    if not request.corpus:  # as from an unset shell variable; as a path, it would be the current folder
+        raise UserError("The corpus's name is empty: give a file, a folder, a prefix or a Hub id.")
     if request.source and request.source == request.target:
         raise UserError(f"The source and the target are both {request.source!r}: name two different columns.")
     try:
         corpus = hub.dataset_pairs(path, request) if is_open else _read(request)
     except OSError as error:
         raise _unreadable(request, error) from error
+    for note in request.notes:
+        logger.warning(f"{request.corpus}: {note}")
     if not len(corpus):
         raise UserError(f"{request.corpus} holds no sentence pairs: check that it is the right corpus.")
     return corpus
@@ -142,18 +148,9 @@ def _store(files: list[Path], request: Request, pairs: Iterator[Pair]) -> Datase
         except DAMAGED_FILE as error:
             raise _unreadable(request, error) from error
 
-    inputs = ([(file.suffixes, _file_hash(file)) for file in files], replace(request, corpus=""))
-    return Dataset.from_file(
-        str(cached_file("pairs", inputs, lambda path: write_batches(path, PAIRS, batches())))
-    )
-
-
-def _file_hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    inputs = ([(file.suffixes, file_digest(file)) for file in files], replace(request, corpus=""))
+    corpus, request.notes[:] = cached_dataset("pairs", inputs, PAIRS, batches(), request.notes)
+    return corpus
 
 
 def _unreadable(request: Request, error: Exception) -> UserError:

@@ -1,62 +1,70 @@
-"""Turns the bytes of a file, compressed or not, into lines of text."""
+"""Turns the bytes of a file or a pipe into lines of text."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import chardet
 
 from vanilla_transformer.errors import UserError
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-BLOCK_BYTES, SAMPLE_BLOCKS = 4096, 4
-
-
-def detect_encoding(sample: bytes, name: str = "The input") -> str:
-    """The codec for text that starts with `sample`. It drops a byte-order mark, and ASCII counts as UTF-8."""
-    encoding = chardet.detect(
-        sample, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False, no_match_encoding="utf-8"
-    )["encoding"]
-    if encoding is None:
-        raise UserError(f"{name} does not look like text: save it as UTF-8, or give --encoding.")
-    return "utf-8" if encoding == "ascii" else encoding
+BLOCK_BYTES = 2**17  # about 2,000 sentences: enough to sort into even batches
+SAMPLE_PIECE_BYTES, SAMPLE_PIECES = 4096, 4
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The lines with their endings. Only a line feed ends one: U+0085 and U+2028 occur inside sentences."""
-    encoding = encoding or detect_encoding(_sample(path), str(path))
-    with _open(path) as file:
+    """The lines of a file, compressed or not, without their endings."""
+    with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
+        encoding = encoding or _detect_encoding(file, str(path))
+        file.seek(0)
+        for lines, _ in arriving_lines(file, encoding, str(path)):
+            yield from lines
+
+
+def arriving_lines(
+    stream: io.BufferedIOBase, encoding: str | None, name: str = "the input"
+) -> Iterator[tuple[list[str], int]]:
+    """The whole lines that have arrived, and the bytes read so far.
+
+    It never waits for a block to fill, so a terminal or a slow pipe has each line answered at once.
+    Only a line feed ends a line: U+0085 and U+2028 occur inside sentences.
+    """
+    decoder = _decoder(encoding) if encoding else None
+    pending, bytes_read, lines_read = "", 0, 0
+    while True:
+        block = stream.read1(BLOCK_BYTES)
+        # ASCII reads the same in every encoding, so the first other byte decides. UTF-16 shows by its zeros.
+        if decoder is None and (not block.isascii() or b"\0" in block):
+            if not block.endswith((b"\n", b"\n\0")):
+                block += stream.readline(BLOCK_BYTES)  # half a character would mislead
+            encoding = _detect_encoding(io.BytesIO(block), name)
+            decoder = _decoder(encoding)
         try:
-            text = io.TextIOWrapper(file, encoding, newline="\n")
-        except LookupError as error:
-            raise UserError(
-                f"There is no encoding {encoding!r}: name one such as utf-8 or cp1252."
-            ) from error
-        lines_read = 0
-        try:
-            for lines_read, line in enumerate(text, start=1):
-                if lines_read > 1:
-                    yield line
-                elif "\n" not in line and line.count("\r") > 1:  # no line feed at all: saved by an old Mac
-                    yield from io.StringIO(line.removeprefix("\ufeff"), newline=None)
-                else:
-                    yield line.removeprefix("\ufeff")
+            text = block.decode() if decoder is None else decoder.decode(block, final=not block)
         except UnicodeError as error:
-            # Decoding runs a block ahead of the lines that were handed out.
-            ahead = error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+            line = lines_read + 1 + block.count(b"\n", 0, getattr(error, "start", 0))
             raise UserError(
-                f"{path}, line {lines_read + ahead + 1}, is not valid {encoding}: "
+                f"Line {line} of {name} is not valid {encoding}: "
                 "repair that line, or give the right --encoding."
             ) from error
-
-
-def without_ending(line: str) -> str:
-    return line.removesuffix("\n").rstrip("\r")
+        bytes_read += len(block)
+        pending += text
+        if not block and not lines_read and pending.count("\r") > 1:  # no line feed at all: from an old Mac
+            pending = pending.removesuffix("\r").replace("\r", "\n")
+        if "\n" in text or (pending and not block):
+            *lines, pending = (pending if block else pending + "\n").split("\n")
+            lines_read += len(lines)
+            # Files that were joined have a byte-order mark where each of them began.
+            yield [line.rstrip("\r").removeprefix("\ufeff") for line in lines], bytes_read
+        if not block:
+            return
 
 
 def uncompressed(path: Path) -> Path:
@@ -64,13 +72,34 @@ def uncompressed(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
 
 
-def _open(path: Path) -> IO[bytes]:
-    return DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb")
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "".encode(encoding)  # refuses codecs that are not for text, too
+    except LookupError as error:
+        raise UserError(f"There is no encoding {encoding!r}: name one such as utf-8 or cp1252.") from error
+    return codecs.getincrementaldecoder(encoding)()
 
 
-def _sample(path: Path) -> bytes:
-    """The start of the file. Later blocks of pure ASCII are passed over, as they fit every encoding."""
-    with _open(path) as file:
-        first = file.read(BLOCK_BYTES)
-        telling = (block for block in iter(lambda: file.read(BLOCK_BYTES), b"") if not block.isascii())
-        return first + b"".join(islice(telling, SAMPLE_BLOCKS - 1))
+def _detect_encoding(file: io.BufferedIOBase, name: str) -> str:
+    encoding = chardet.detect(
+        _sample(file),
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        compat_names=False,
+        no_match_encoding="utf-8",
+    )["encoding"]
+    if encoding is None:
+        raise UserError(
+            f"Cannot read {name}, which does not look like text: save it as UTF-8, or give --encoding."
+        )
+    return "utf-8" if encoding == "ascii" else encoding
+
+
+def _sample(file: io.BufferedIOBase) -> bytes:
+    """The start of the file. Later pieces of pure ASCII are passed over, as they fit every encoding."""
+    first = file.read(SAMPLE_PIECE_BYTES)
+    telling = (piece for piece in iter(lambda: file.read(SAMPLE_PIECE_BYTES), b"") if not piece.isascii())
+    sample = first + b"".join(islice(telling, SAMPLE_PIECES - 1))
+    # One stray byte would pass a whole UTF-8 file off as a code page. Left out here, it is refused later.
+    intact = sample.decode(errors="ignore")
+    strays = len(sample) - len(intact.encode())
+    return intact.encode() if 2 * strays <= sum(not character.isascii() for character in intact) else sample

@@ -15,7 +15,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.data.cache import cached_file, progress_bar, write_batches
+from vanilla_transformer.data.cache import cached_dataset, cached_file, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, as_dataset, as_table, content_hash
 from vanilla_transformer.data.tokenizer import train_tokenizer, wrap_tokenizer
 from vanilla_transformer.errors import UserError
@@ -105,16 +105,9 @@ def encode_corpus(
         _encode_batch(sources, targets, tokenizer, max_tokens, left_out)
         for _, (sources, targets) in _batches(as_table(corpus), "Tokenizing")
     )
-
-    def write_counts(path: Path) -> None:
-        for _ in batches:  # already used up, unless an interrupted run saved the ids but not the counts
-            pass
-        path.write_text(json.dumps(+left_out), encoding="utf-8")
-
     inputs = (fingerprint(corpus), _tokenizer_digest(tokenizer), max_tokens)
-    ids = cached_file("ids", inputs, lambda path: write_batches(path, ENCODED, batches))
-    counts = cached_file("left-out", inputs, write_counts)
-    return Dataset.from_file(str(ids)), json.loads(counts.read_text(encoding="utf-8"))
+    encoded, counts = cached_dataset("ids", inputs, ENCODED, batches, left_out)
+    return encoded, {reason: count for reason, count in counts.items() if count}
 
 
 def _encode_batch(

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 import torch
-import xxhash
 
+from vanilla_transformer.data.cache import file_digest
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.training.recipes import Plan
 from vanilla_transformer.training.schedule import NO_STEP_LIMIT, Schedule
@@ -47,7 +47,7 @@ def list_checkpoints(output: Path) -> list[Path]:
 
 def seal(checkpoint: Path) -> None:
     """Record what the folder holds, so that a file lost, cut short or swapped later is noticed."""
-    digests = {file.name: _digest(file) for file in sorted(checkpoint.iterdir())}
+    digests = {file.name: file_digest(file) for file in sorted(checkpoint.iterdir())}
     (checkpoint / MANIFEST).write_text(json.dumps(digests, indent=2), encoding="utf-8")
 
 
@@ -64,14 +64,6 @@ def last_whole_checkpoint(output: Path) -> Path | None:
 def _is_whole(checkpoint: Path) -> bool:
     try:
         digests = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
-        return all(_digest(checkpoint / name) == digest for name, digest in digests.items())
+        return all(file_digest(checkpoint / name) == digest for name, digest in digests.items())
     except (OSError, ValueError):
         return False
-
-
-def _digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(2**24):
-            digest.update(block)
-    return digest.hexdigest()

@@ -70,6 +70,7 @@ class Validation:
             num_beams=num_beams,
             batch_size=batch_size,
             split_sentences=False,
+            report_cut=False,  # early in training, most translations never end
         )
         references = [pair["target"] for pair in own]
         return score_translations(gather_object(translations), gather_object(references)) | {"loss": loss}

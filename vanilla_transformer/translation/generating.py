@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from vanilla_transformer.model.search import Hypothesis
+from vanilla_transformer.model.shortcuts import input_device
 
 BATCH_TOKENS = 2048
 
@@ -27,7 +28,7 @@ def search_with_generate(
     while start < len(waiting):
         batch = waiting[start : start + (batch_size or max(1, BATCH_TOKENS // len(sources[waiting[start]])))]
         start += len(batch)
-        rows = [torch.tensor(sources[index], device=model.device) for index in batch]
+        rows = [torch.tensor(sources[index], device=input_device(model)) for index in batch]
         output = model.generate(
             input_ids=pad_sequence(rows, batch_first=True),
             attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),

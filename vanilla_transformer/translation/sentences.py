@@ -11,8 +11,6 @@ from itertools import accumulate, pairwise
 
 import sentencex
 
-from vanilla_transformer.errors import UserError
-
 # The splitter takes quadratic time on some texts, so it sees a long line through a moving window.
 # Boundaries within the margin of the window's edge are decided by the neighbouring window.
 WINDOW, MARGIN = 1000, 100
@@ -45,22 +43,15 @@ class SplitText:
         return "".join(parts)
 
 
-def split_text(text: str, language: str | None = None, *, split_sentences: bool = True) -> SplitText:
+def split_text(text: str, language: str | None = None) -> SplitText:
     """Find what to translate in `text`. Only a line feed ends a line.
 
     `language` ("de", "pt-BR") selects the abbreviations to expect; English ones are the default.
-    Without `split_sentences`, every line is one segment.
     """
     split = SplitText([], [], [])
     line_start = kept_start = 0
     for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            spans = _spans(line, _primary_language(language), split_sentences)
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"Line {number} is not valid Unicode: decode it with its real encoding."
-            ) from error
-        for start, end in spans:
+        for start, end in _spans(line, _primary_language(language)):
             split.kept.append(text[kept_start : line_start + start])
             split.sentences.append(line[start:end])
             split.line_numbers.append(number)
@@ -70,13 +61,13 @@ def split_text(text: str, language: str | None = None, *, split_sentences: bool 
     return split
 
 
-def _spans(line: str, language: str, split_sentences: bool) -> list[tuple[int, int]]:
+def _spans(line: str, language: str) -> list[tuple[int, int]]:
     """Where each sentence starts and ends, without the spaces around it."""
     if not LETTER_OR_DIGIT.search(line):
         return []
     # Most lines are one sentence, and have no word after their first possible ending.
     ending = POSSIBLE_ENDING.search(line)
-    cuts = _cuts(line, language) if split_sentences and ending and LETTER.search(line, ending.end()) else []
+    cuts = _cuts(line, language) if ending and LETTER.search(line, ending.end()) else []
     if not cuts or not LETTER.search(line):
         return [(len(line) - len(line.lstrip()), len(line.rstrip()))]
     spans = []

@@ -1,6 +1,5 @@
-"""Reading lines as they arrive, and writing their translations, in bounded memory."""
+"""Where streamed text comes from and where its translation goes, in bounded memory."""
 
-import codecs
 import io
 import os
 import sys
@@ -9,10 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
-from vanilla_transformer.data.decoding import detect_encoding, without_ending
+from vanilla_transformer.data.decoding import BLOCK_BYTES
 from vanilla_transformer.errors import UserError
-
-BLOCK_BYTES = 2**17  # about 2,000 sentences: enough to sort into even batches
 
 File = str | os.PathLike[str] | IO[Any]
 
@@ -28,46 +25,6 @@ def in_chunks(texts: Iterable[str]) -> Iterator[list[str]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def arriving_lines(stream: io.BufferedIOBase, encoding: str | None) -> Iterator[tuple[list[str], int]]:
-    """The whole lines that have arrived, and the bytes read so far.
-
-    It never waits for a block to fill, so a terminal or a slow pipe has each line answered at once.
-    """
-    decoder = None if encoding is None else _decoder(encoding)
-    pending, bytes_read, lines_read = "", 0, 0
-    while True:
-        block = stream.read1(BLOCK_BYTES)
-        # ASCII reads the same in every encoding, so the first other byte decides. UTF-16 shows by its zeros.
-        if decoder is None and (not block.isascii() or b"\0" in block):
-            if not block.endswith((b"\n", b"\n\0")):
-                block += stream.readline(BLOCK_BYTES)  # half a character would mislead
-            encoding = detect_encoding(block)
-            decoder = _decoder(encoding)
-        try:
-            text = block.decode() if decoder is None else decoder.decode(block, final=not block)
-        except UnicodeError as error:
-            line = lines_read + 1 + block.count(b"\n", 0, getattr(error, "start", 0))
-            raise UserError(
-                f"Line {line} is not valid {encoding}: repair that line, or give the right --encoding."
-            ) from error
-        bytes_read += len(block)
-        pending += text
-        if "\n" in text or (pending and not block):
-            *lines, pending = (pending if block else pending + "\n").split("\n")
-            lines_read += len(lines)
-            yield [without_ending(line).removeprefix("\ufeff") for line in lines], bytes_read
-        if not block:
-            return
-
-
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    try:
-        "".encode(encoding)  # refuses codecs that are not for text, too
-    except LookupError as error:
-        raise UserError(f"There is no encoding {encoding!r}: name one such as utf-8 or cp1252.") from error
-    return codecs.getincrementaldecoder(encoding)()
 
 
 def open_input(file: File) -> AbstractContextManager[Any]:

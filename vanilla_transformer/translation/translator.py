@@ -1,6 +1,7 @@
 """Text in, translations out: the class behind the commands and the pipeline."""
 
 import copy
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sized
@@ -10,15 +11,22 @@ import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from vanilla_transformer.data.decoding import arriving_lines
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.generation import search_options
 from vanilla_transformer.model.search import Hypothesis, SearchOptions
+from vanilla_transformer.model.shortcuts import Wiring
 from vanilla_transformer.translation import streams
 from vanilla_transformer.translation.checkpoint import load_checkpoint
 from vanilla_transformer.translation.codec import make_codec
 from vanilla_transformer.translation.engine import PRECISIONS, Engine
 from vanilla_transformer.translation.generating import search_with_generate
 from vanilla_transformer.translation.segments import Segmenter, Segments
+
+logger = logging.getLogger(__name__)
+
+MAX_BEAMS = 1000  # a step weighs the square of this many candidates
+LENGTH_LIMITS = {"max_new_tokens", "max_length", "max_extra_length"}
 
 
 class Translation(NamedTuple):
@@ -36,6 +44,8 @@ class Translator:
     Wherever a method takes `**settings`, they are `generate`'s, and default to the checkpoint's.
     """
 
+    _resolved: tuple[dict[str, Any], dict[str, SearchOptions | None]]
+
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase, precision: str | None = None) -> None:
         self.precision = _checked_precision(precision)
         self.model, self.tokenizer = _unwrapped(model).eval(), tokenizer
@@ -51,8 +61,7 @@ class Translator:
             getattr(config, "source_language", None),
             getattr(config, "max_position_embeddings", None),
         )
-        self._engine = self._make_engine()
-        self._resolved: tuple[dict[str, Any], dict[str, SearchOptions | None]] = ({}, {})
+        self._start_engine()
 
     @classmethod
     def from_pretrained(
@@ -75,24 +84,32 @@ class Translator:
         num_beams: int | None = None,
         batch_size: int | None = None,
         split_sentences: bool = True,
+        report_cut: bool = True,
         **settings: Any,
     ) -> list[str]:
         """One translation for each text, with its line breaks, blank lines and indentation.
 
-        Without `split_sentences`, the model gets each text as it is.
+        Without `split_sentences`, the model gets each text as it is. With `report_cut`, a translation that
+        the checkpoint's length limit stopped is logged.
         """
-        return self._translate(_as_list(texts), 1, num_beams, batch_size, split_sentences, **settings)
+        cut: list[int] = []
+        results = self._translate(_as_list(texts), 1, cut, num_beams, batch_size, split_sentences, **settings)
+        if report_cut:
+            _report_cut(cut)
+        return results
 
     def translate_stream(
         self, texts: Iterable[str], progress: bool | None = None, **options: Any
     ) -> Iterator[str]:
         """`translate` for any number of texts, in bounded memory. By default, a terminal shows progress."""
         done = 0
+        cut: list[int] = []
         with _progress_bar(progress, total=len(texts) if isinstance(texts, Sized) else None) as bar:
             for chunk in streams.in_chunks(_not_one_text(texts)):
-                yield from self._translate(chunk, done + 1, **options)
+                yield from self._translate(chunk, done + 1, cut, **options)
                 done += len(chunk)
                 bar.update(len(chunk))
+        _report_cut(cut)
 
     def translate_file(
         self,
@@ -105,16 +122,18 @@ class Translator:
         **options: Any,
     ) -> None:
         """`translate` each line of a path or binary stream into a path or text stream (standard output)."""
+        cut: list[int] = []
         with streams.open_input(file) as source, streams.open_output(output, source, overwrite) as sink:
             if progress is None and (source.isatty() or sink.isatty()):
                 progress = False  # a bar would cut through the text
             status, done = streams.file_status(source), 0
             with _progress_bar(progress, total=status and status.st_size or None, unit="B") as bar:
-                for lines, bytes_read in streams.arriving_lines(source, encoding):
-                    sink.write("\n".join(self._translate(lines, done + 1, **options)) + "\n")
+                for lines, bytes_read in arriving_lines(source, encoding):
+                    sink.write("\n".join(self._translate(lines, done + 1, cut, **options)) + "\n")
                     sink.flush()
                     done += len(lines)
                     bar.update(bytes_read - bar.n)
+        _report_cut(cut)
 
     def n_best(
         self,
@@ -170,24 +189,39 @@ class Translator:
             raise UserError(
                 f"There are {len(source_ids)} sources and {len(target_ids)} targets: give one for each."
             )
+        self._follow_model()
         return self._engine.score(source_ids, target_ids) if source_ids else []
 
     def _translate(
         self,
         texts: list[str],
         first_number: int,
+        cut: list[int],
         num_beams: int | None = None,
         batch_size: int | None = None,
         split_sentences: bool = True,
         **settings: Any,
     ) -> list[str]:
+        """Adds to `cut` the number of each text that ran into a length limit which the caller did not set."""
         if settings.setdefault("num_return_sequences", 1) != 1:
             raise UserError("translate gives one translation of each text: call n_best for several.")
         parts, sources = self._segmenter.segment(texts, split_sentences, first_number)
-        _, best = self._search(sources, num_beams, batch_size, settings)
+        results, best = self._search(sources, num_beams, batch_size, settings)
+        if LENGTH_LIMITS.isdisjoint(settings) and (unfinished := self._unfinished(results)):
+            numbers = [number for number, part in enumerate(parts, first_number) for _ in part.texts]
+            cut += [numbers[index] for index in unfinished]
         outputs = iter(best)
         # Where settings leave no room for a single word, the source is better than a hole.
         return [part.join([next(outputs) or source for source in part.texts]) for part in parts]
+
+    def _unfinished(self, results: list[list[Hypothesis]]) -> list[int]:
+        """Which of the best hypotheses ran into the checkpoint's length limit."""
+        stored, best = self.model.generation_config, enumerate(found[0].tokens for found in results)
+        if stored.forced_eos_token_id is not None:  # as in OPUS-MT, where even a cut one has an end token
+            limit = stored.max_new_tokens or (stored.max_length or math.inf) - 1
+            return [index for index, tokens in best if len(tokens) >= limit]
+        ending = [self.model.config.eos_token_id]
+        return [index for index, tokens in best if tokens[-1:] != ending]
 
     def _search(
         self,
@@ -200,6 +234,8 @@ class Translator:
         """Each source's hypotheses, and the text of its best one."""
         _require_positive(num_beams=num_beams, batch_size=batch_size)
         if num_beams is not None:
+            if num_beams > MAX_BEAMS:
+                raise UserError(f"num_beams cannot be {num_beams}: give at most {MAX_BEAMS}.")
             settings["num_beams"] = num_beams
         results = self._run(sources, batch_size, settings, with_scores)
         best = self._decode([hypotheses[0].tokens for hypotheses in results])
@@ -218,6 +254,7 @@ class Translator:
     ) -> list[list[Hypothesis]]:
         if not sources:
             return []
+        self._follow_model()
         try:
             options = self._options(settings)
             if options is None and self.precision == "int8":
@@ -239,6 +276,18 @@ class Translator:
         if key not in resolved:
             resolved[key] = search_options(self.model, **settings)
         return resolved[key]
+
+    def _start_engine(self) -> None:
+        self._engine = self._make_engine()
+        self._resolved = ({}, {})
+        self._wiring = Wiring(self.model)
+
+    def _follow_model(self) -> None:
+        """The engine runs the model as it found it, and would pass by a hook or adapter added since."""
+        if self._wiring.has_changed():
+            if self.precision != "fp32":
+                raise UserError(f"A model in {self.precision} takes no new hook or adapter: use fp32.")
+            self._start_engine()
 
     def _make_engine(self) -> Any:
         return Engine(self.model, self.precision)
@@ -279,11 +328,21 @@ def _choose_device(wanted: str | int | torch.device | None, precision: str) -> t
         return gpu or torch.device("cpu")
     try:
         device = torch.empty(0, device=wanted).device
+        torch.zeros(1, device=device).item()  # the meta device holds no values
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the kind of device
         raise UserError(f"There is no device {wanted!r} here: name another, such as cpu.") from error
     if precision == "int8" and device.type != "cpu":
         raise UserError(f"int8 runs on the CPU only: on {device}, use bf16.")
     return device
+
+
+def _report_cut(numbers: list[int]) -> None:
+    if numbers:
+        first, *others = dict.fromkeys(numbers)
+        logger.warning(
+            f"The translation of line {first}{f' and of {len(others)} more' if others else ''} reached the "
+            "model's length limit, and may be incomplete: give shorter sentences, or set --max-new-tokens."
+        )
 
 
 def _not_one_text(texts: Iterable[str]) -> Iterable[str]:

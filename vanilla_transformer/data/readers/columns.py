@@ -1,25 +1,25 @@
 """Decides which two columns of a corpus the user means, or says why that cannot be told."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from vanilla_transformer.data.languages import language_probabilities, language_tag, same_language
 from vanilla_transformer.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 Pair = tuple[str, str]
 
 SAMPLE_ROWS = 500
+LISTED_COLUMNS = 50
 ROLE_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("msgid", "msgstr")]
 # Words that a header puts around a language's name: "text_en", "German sentence", "translation.de".
 FILLER = re.compile(
-    r"(?<![^\W_])(text|sentences?|segment|translations?|source|target|src|tgt)(?![^\W_])", re.I
+    r"(?<![^\W_])(text|sentences?|segment|translations?|source|target|src|tgt)(?![^\W_])|句子|文本|原文|译文",
+    re.I,
 )
+REMARK = re.compile(r"(?<=\w) ?[(（][^(（]*[)）] ?$")  # "English (US)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Request:
     target: str | None
     encoding: str | None = None
     split: str | None = None
+    notes: list[str] = field(default_factory=list, repr=False)  # what readers have to tell the user
 
     @property
     def languages(self) -> Pair | None:
@@ -41,7 +42,8 @@ class Request:
 
     def unclear(self, columns: Iterable[str], fix: str = "name two of them") -> UserError:
         asked = [repr(name) for name in (self.source, self.target) if name]
-        listed = ", ".join(repr(column if len(column) <= 40 else column[:37] + "...") for column in columns)
+        names = [repr(column if len(column) <= 40 else column[:37] + "...") for column in columns]
+        listed = ", ".join(names[:LISTED_COLUMNS]) + (", ..." if names[LISTED_COLUMNS:] else "")
         return UserError(
             f"Cannot tell which columns of {self.corpus} are {' and '.join(asked) or 'source and target'}. "
             f"It has {listed or 'none'}: {fix} with --source and --target."
@@ -50,7 +52,7 @@ class Request:
 
 def bare_label(column: str) -> str:
     """A header cell without filler words: "en" for "text_en"."""
-    return FILLER.sub("", column).strip(" _-.:()[]")
+    return REMARK.sub("", FILLER.sub("", column)).strip(" _-.:()[]")
 
 
 def matching_columns(name: str, columns: Sequence[str]) -> list[int]:
@@ -119,8 +121,8 @@ def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], request: R
     if swapped - as_given > 0.5:
         columns, first, second = columns[::-1], second, first
     if request.languages and min(first[0], second[1]) < 0.5:
-        logger.warning(
-            f"{request.corpus} names no languages, and its text does not confirm them: "
+        request.notes.append(
+            "it names no languages, and its text does not confirm them: "
             f"column {columns[0] + 1} is read as {request.source}, {columns[1] + 1} as {request.target}."
         )
     return columns

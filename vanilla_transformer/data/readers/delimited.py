@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from vanilla_transformer.data.decoding import read_lines, without_ending
+from vanilla_transformer.data.decoding import read_lines
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, Pair, Request
 from vanilla_transformer.data.readers.tables import Row, table_pairs
 from vanilla_transformer.errors import UserError
@@ -34,7 +34,7 @@ def _read(path: Path, request: Request, expect_header: bool) -> Iterator[Pair]:
     separator = "\t" if has_tabs and not expect_header else _find_separator(head)
     lines = read_lines(path, request.encoding)
     if separator == "\t" and not _quotes_are_syntax(read_lines(path, request.encoding)):
-        rows = ((number, without_ending(line).split("\t")) for number, line in enumerate(lines, start=1))
+        rows = ((number, line.split("\t")) for number, line in enumerate(lines, start=1))
         return table_pairs(rows, request, expect_header=expect_header)
     # Typed by hand, a file may have a space after every separator. The header shows that.
     first = next((line for line in head if separator in line), "")
@@ -56,11 +56,13 @@ def _find_separator(head: list[str]) -> str:
 
 def _parse(lines: Iterable[str], separator: str, spaced: bool, request: Request) -> Iterator[tuple[int, Row]]:
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        (line + "\n" for line in lines), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     start = 1
     try:
         for cells in reader:
-            yield start, [cell.replace("\r\n", "\n") for cell in cells]
+            yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -84,7 +86,7 @@ def _quotes_are_syntax(lines: Iterator[str]) -> bool:
             record.append(next(lines, ""))
             if len(record) > MAX_RECORD_LINES:
                 return False
-        text = without_ending("".join(record))
+        text = "\n".join(record)
         if '"' not in text:
             if "\t" in text and text.strip():
                 all_quoted = False

@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from vanilla_transformer.data.decoding import read_lines
+from vanilla_transformer.data.pairs import BATCH_PAIRS
 from vanilla_transformer.data.readers.columns import Pair, Request, cell_text, record_pairs
+from vanilla_transformer.data.readers.hub import split_names
 from vanilla_transformer.data.readers.tables import Row, find_header, table_pairs
 from vanilla_transformer.errors import UserError
 
@@ -30,7 +32,7 @@ def read_workbook(path: Path, request: Request) -> Iterator[Pair]:
     filled = [name for name, rows in sheets.items() if any(map(any, rows))]
     headed = [name for name in filled if find_header(list(filter(any, sheets[name])), request) is not None]
     chosen = (
-        [name for name in filled if name.casefold() == (request.split or "train").casefold()]
+        [name for name in filled if name.casefold() in map(str.casefold, split_names(request.split))]
         or headed
         or filled
     )
@@ -48,7 +50,7 @@ def _sheet_rows(workbook: CalamineWorkbook, name: str) -> list[Row]:
 
 def read_parquet(path: Path, request: Request) -> Iterator[Pair]:
     with pq.ParquetFile(path) as file:
-        batches = file.iter_batches(batch_size=2000)
+        batches = file.iter_batches(batch_size=BATCH_PAIRS)
         yield from record_pairs(chain.from_iterable(batch.to_pylist() for batch in batches), request)
 
 
@@ -89,7 +91,7 @@ def _json_values(path: Path, request: Request) -> Iterator[Any]:
 
 def _json_document(path: Path, request: Request) -> Any:
     try:
-        return JSON.decode("".join(read_lines(path, request.encoding)))
+        return JSON.decode("\n".join(read_lines(path, request.encoding)))
     except json.JSONDecodeError as error:
         raise _invalid_json(path, error.lineno, error) from error
 

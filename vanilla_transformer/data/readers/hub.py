@@ -91,5 +91,5 @@ def _loading(request: Request) -> Iterator[None]:
         cause = " ".join(str(error).split())[:300]
         raise UserError(
             f"Cannot load {request.corpus} as a dataset ({cause}): check the path, or the id and the "
-            "connection. NAME:CONFIG picks a config."
+            "connection. NAME:CONFIG picks a config, and DIR/NAME the text files NAME.en and NAME.de."
         ) from error

@@ -1,6 +1,6 @@
 """What translators' tools export: TMX translation memories and gettext catalogues."""
 
-import logging
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -20,12 +20,13 @@ from vanilla_transformer.data.readers.columns import (
 )
 from vanilla_transformer.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 # These hold the formatting codes of the original document, not its text. <hi> holds text.
 CODE_ELEMENTS = ["{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut"]
+LINE_BREAK_CODE = re.compile(r"<br\b|\\(line|par|tab)\b", re.I)  # in HTML and RTF
+BREAK = "\ufdd0"  # a noncharacter, which holds the place of such a code
 FEED_CHARACTERS = 2**16
+UNREAD_HEADERS = ('"POT-Creation-Date:', '"PO-Revision-Date:', '"Plural-Forms: nplurals=INTEGER')
 
 
 def read_tmx(path: Path, request: Request) -> Iterator[Pair]:
@@ -51,8 +52,8 @@ def read_tmx(path: Path, request: Request) -> Iterator[Pair]:
     if skipped and not paired:
         raise request.unclear(dict.fromkeys(chain.from_iterable(sides)))
     if skipped:
-        logger.warning(
-            f"{path}: {skipped} of {paired + skipped} units lack {source} or {target}, and give no pair."
+        request.notes.append(
+            f"{skipped} of {paired + skipped} units lack {source} or {target}, and give no pair."
         )
 
 
@@ -72,13 +73,12 @@ def _tmx_units(path: Path, request: Request) -> Iterator[list[Pair]]:
         tag="{*}tu", encoding="utf-8", resolve_entities="internal", load_dtd=False, no_network=True
     )
     try:
-        for line in read_lines(path, request.encoding):
+        for line in (text + "\n" for text in read_lines(path, request.encoding)):
             for start in range(0, len(line), FEED_CHARACTERS):
                 parser.feed(line[start : start + FEED_CHARACTERS].encode())
                 for _, unit in parser.read_events():
-                    etree.strip_elements(unit, *CODE_ELEMENTS, etree.Comment, etree.PI, with_tail=False)
                     yield [
-                        (variant.get(XML_LANG) or variant.get("lang", ""), "".join(segment.itertext()))
+                        (variant.get(XML_LANG) or variant.get("lang", ""), _segment_text(segment))
                         for variant in unit.iterfind("{*}tuv")
                         for segment in variant.iterfind("{*}seg")
                     ]
@@ -87,6 +87,16 @@ def _tmx_units(path: Path, request: Request) -> Iterator[list[Pair]]:
         parser.close()
     except etree.XMLSyntaxError as error:
         raise UserError(f"{path} is not valid, self-contained XML ({error.msg}): export it again.") from error
+
+
+def _segment_text(segment: Any) -> str:
+    """The text without formatting codes. A line break that alone kept two words apart becomes a space."""
+    for code in segment.iter("{*}ph", "{*}ut"):
+        if code.get("type") == "lb" or LINE_BREAK_CODE.match(code.text or ""):
+            code.tail = BREAK + (code.tail or "")
+    etree.strip_elements(segment, *CODE_ELEMENTS, etree.Comment, etree.PI, with_tail=False)
+    parts = filter(None, "".join(segment.itertext()).split(BREAK))
+    return re.sub(rf"(?<=\S){BREAK}(?=\S)", " ", BREAK.join(parts)).replace(BREAK, "")
 
 
 def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
@@ -111,8 +121,8 @@ def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
             (original, translation) for original, translation in forms if translation and not message.fuzzy
         ]
     if skipped := sum(message.fuzzy or not any(message.string or "") for message in messages):
-        logger.warning(
-            f"{path}: {skipped} of {len(messages)} messages are untranslated or fuzzy, and give no pair."
+        request.notes.append(
+            f"{skipped} of {len(messages)} messages are untranslated or fuzzy, and give no pair."
         )
 
     # A catalogue names the language of its translations only.
@@ -128,8 +138,8 @@ def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
 
 
 def _po_lines(path: Path, request: Request) -> Iterator[str]:
-    """Babel takes any last character for the closing quote, and fails on dates that are unusually written."""
+    """Babel takes any last character for the closing quote, and fails on headers that we do not need."""
     for number, line in enumerate(map(str.strip, read_lines(path, request.encoding)), start=1):
         if line and not line.startswith("#") and not line.endswith('"'):
             raise UserError(f"{path}, line {number}, is not valid PO: end it with its closing quote.")
-        yield '""' if line.startswith(('"POT-Creation-Date:', '"PO-Revision-Date:')) else line
+        yield '""' if line.startswith(UNREAD_HEADERS) else line

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from vanilla_transformer.data.decoding import read_lines, uncompressed, without_ending
+from vanilla_transformer.data.decoding import read_lines, uncompressed
 from vanilla_transformer.data.readers.columns import Pair, Request, choose_columns
 from vanilla_transformer.errors import UserError
 
@@ -34,8 +34,8 @@ def read_paired(source_file: Path, target_file: Path, encoding: str | None) -> I
     """Line n of one file with line n of the other. Blank lines at the end of either do not count."""
     for source, target in zip_longest(read_lines(source_file, encoding), read_lines(target_file, encoding)):
         if source is not None and target is not None:
-            yield without_ending(source), without_ending(target)
-        elif (source or target).strip():
+            yield source, target
+        elif (source or target or "").strip():
             counts = [sum(1 for _ in read_lines(file, encoding)) for file in (source_file, target_file)]
             raise UserError(
                 f"{source_file} has {counts[0]} lines but {target_file} has {counts[1]}: "

@@ -45,10 +45,15 @@ def table_pairs(rows: Iterable[tuple[int, Row]], request: Request, *, expect_hea
     else:
         header, start = sample[header_index], header_index + 1
         width = len(header)
+        if any(_count_filled(cells) > 1 for cells in sample[:header_index]):  # they could have been pairs
+            request.notes.append(f"line {head[header_index][0]} is the header, and those above give no pair.")
     source, target = _choose(header, sample[start:], width, request, expect_header)
+    has_attribution = any(ATTRIBUTION.match(cell) for cells in sample for cell in cells[2:width])
 
     for line, cells in chain(head[start:], filled):
-        if len(cells) > width and any(cell.strip() and not ATTRIBUTION.match(cell) for cell in cells[width:]):
+        # A header need not name the attribution column. Where it has its place, one beyond it was pushed.
+        surplus = [cell for cell in cells[width:] if cell.strip()]
+        if surplus and (has_attribution or len(surplus) > 1 or not ATTRIBUTION.match(surplus[0])):
             raise UserError(
                 f"{request.corpus}, line {line}, has {len(cells)} cells where {width} are expected: "
                 "put quotes around a sentence that contains the separator, or remove the extra one."

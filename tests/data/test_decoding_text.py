@@ -1,3 +1,4 @@
+import codecs
 import io
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vanilla_transformer import UserError
-from vanilla_transformer.translation.streams import BLOCK_BYTES, arriving_lines
+from vanilla_transformer.data.decoding import BLOCK_BYTES, arriving_lines
 
 LINES = ["Der Bär läuft über die Straße.", "", "  Größere Häuser für müde Gäste – schön!"]
 
@@ -40,6 +41,18 @@ def test_the_encoding_is_decided_where_ascii_ends():
     assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines
 
 
+@pytest.mark.parametrize("line", [LINES[0], "你好，车站在哪里？"])
+@pytest.mark.parametrize("start", [b"", codecs.BOM_UTF8])
+def test_one_damaged_byte_does_not_turn_utf_8_into_a_code_page(line, start):
+    data = start + f"{line}\n".encode() + b"caf\xe9\n" + f"{line}\n".encode() * 3
+    with pytest.raises(UserError, match="Line 2 of the input is not valid utf-8"):
+        read(io.BytesIO(data))
+
+
+def test_a_file_from_an_old_mac_has_its_lines():
+    assert read(io.BytesIO("".join(line + "\r" for line in LINES).encode())) == LINES
+
+
 def test_only_a_line_feed_ends_a_line():
     line = "a\x85b\u2028c\x0cd\re"
     assert read(io.BytesIO(f"{line}\n\n".encode())) == [line, ""]
@@ -64,8 +77,8 @@ def test_a_line_is_handed_on_before_the_next_is_read():
 @pytest.mark.parametrize(
     ("data", "encoding", "message"),
     [
-        (b"a\nb\nc\xff\n", "utf-8", "Line 3 is not valid utf-8"),
-        (b"a\n\xe6\x88", "utf-8", "Line 2 is not valid utf-8"),
+        (b"a\nb\nc\xff\n", "utf-8", "Line 3 of the input is not valid utf-8"),
+        (b"a\n\xe6\x88", "utf-8", "Line 2 of the input is not valid utf-8"),
         (b"a", "klingon", "no encoding 'klingon'"),
         (b"a", "zip", "no encoding 'zip'"),
         (bytes(range(256)) * 4, None, "does not look like text"),
