@@ -12,6 +12,7 @@ import argparse
 import functools
 import itertools
 import json
+import multiprocessing
 import random
 import statistics
 import subprocess
@@ -25,7 +26,7 @@ from typing import Any
 
 import ctranslate2
 import torch
-from common import best, in_turn, machine, median_ratio, print_row
+from common import best, in_turn, machine, median_ratio, peak_megabytes, print_row
 from tokenizers import Tokenizer
 
 from vanilla_transformer import (
@@ -175,6 +176,20 @@ def cold_start(work: Workload, engine: str, precision: str) -> tuple[str, float]
     return f"{time.perf_counter() - start:.1f}", json.loads(kilobytes) / 1024
 
 
+def growth(work: Workload, length: int) -> tuple[float, float]:
+    """Milliseconds, and megabytes beyond the loaded model, for one sentence of `length` tokens in and out."""
+    translator = Translator.from_pretrained(work.checkpoint, device="cpu")
+    ids = [token for source in work.sources for token in work.tokenizer.encode(source).ids[:-1]]
+    text = work.tokenizer.decode(ids[: length - 1])
+    translator.translate(work.sources[:1])
+    before, seconds = peak_megabytes(), []
+    for _ in range(3):
+        start = time.perf_counter()
+        translator.translate([text], split_sentences=False, min_new_tokens=length, max_new_tokens=length)
+        seconds.append(time.perf_counter() - start)
+    return 1000 * statistics.median(seconds), peak_megabytes() - before
+
+
 def workloads(options: argparse.Namespace, scratch: Path) -> list[Workload]:
     test, news = (read_corpus(path, options.source, options.target) for path in (options.test, options.news))
     texts = [text for corpus in (test, news) for side in ("source", "target") for text in corpus[side]]
@@ -215,7 +230,7 @@ def main() -> None:
     parser.add_argument("--target", default="de")
     parser.add_argument("--workloads", nargs="+", default=["tiny", "small", "base", "long"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
-    parser.add_argument("--tables", nargs="+", default=["ctranslate2", "marian", "start"])
+    parser.add_argument("--tables", nargs="+", default=["ctranslate2", "marian", "start", "length"])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -241,6 +256,12 @@ def main() -> None:
                 if work.name != "long":
                     cells = [cell for engine in COLD_STARTS for cell in cold_start(work, engine, precision)]
                     print_row([work.name, precision, *cells])
+        if "length" in options.tables:
+            print()
+            print_row([f"Tokens ({chosen[0].name}, beam 4)", "ms", "Added MB"], header=True)
+            for length in (20, 200, 2000):
+                with multiprocessing.get_context("spawn").Pool(1) as process:
+                    print_row([length, *process.apply(growth, (chosen[0], length))])
 
 
 if __name__ == "__main__":

@@ -352,6 +352,17 @@ def test_tmx_markup_regions_and_missing_languages(save, caplog):
         assert caplog.text.count(f"{name}: 1 of 3 units") == 1
 
 
+@pytest.mark.parametrize("declared", ["ISO-8859-15", "windows-1252"])
+def test_tmx_is_read_in_its_declared_encoding(declared, save):
+    text = tmx([[("en", "5 €"), ("de", "Fünf €")]]).replace("UTF-8", declared)
+    assert pairs_in(save("c.tmx", text.encode(declared))) == [("5 €", "Fünf €")]
+
+
+def test_a_folder_of_mixed_formats_is_refused(save):
+    save("mixed/a.tsv", tsv([("en", "de"), *PAIRS]))
+    assert ".jsonl, .tsv" in refusal(save("mixed/b.jsonl", json_lines(records(PAIRS))).parent)
+
+
 def test_a_line_break_code_does_not_glue_words_together(save):
     code = "<ph>&lt;br/&gt;</ph>"
     unit = [("en", f"{code}big{code}{code}dog {code}runs{code}"), ("de", 'ein<ph type="lb"/>Hu<ph>-</ph>nd')]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 from datasets import Dataset, DatasetDict
+from datasets.data_files import FILES_TO_IGNORE
 
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.decoding import uncompressed
@@ -121,7 +122,14 @@ def _read_folder(folder: Path, config: str, request: Request) -> Dataset:
         if _has_both_sides(folder / name, request):
             return _read_prefix(folder / name, request)
     # Our readers rather than those of `datasets`, which guess types and cache by modification time.
-    return _read_files(hub.data_files(folder, config, request), request)
+    files = hub.data_files(folder, config, request)
+    kinds = {
+        uncompressed(file).suffix.lower() for file in folder.iterdir() if file.name not in FILES_TO_IGNORE
+    }
+    if len(kinds & READERS.keys()) > 1 and not (folder / "README.md").exists():  # a card lists its files
+        mixed = ", ".join(sorted(kinds & READERS.keys()))
+        raise UserError(f"{folder} mixes formats ({mixed}), of which only one would be read: name a file.")
+    return _read_files(files, request)
 
 
 def _read_files(files: list[Path], request: Request) -> Dataset:

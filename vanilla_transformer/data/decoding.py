@@ -81,12 +81,12 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 
 def _detect_encoding(file: io.BufferedIOBase, name: str) -> str:
-    encoding = chardet.detect(
-        _sample(file),
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        compat_names=False,
-        no_match_encoding="utf-8",
-    )["encoding"]
+    sample = _sample(file)
+    # XML declares its encoding. For other text, rare code pages would only invite wrong guesses.
+    era = chardet.EncodingEra.ALL if sample.startswith(b"<?xml") else chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(sample, encoding_era=era, compat_names=False, no_match_encoding="utf-8")[
+        "encoding"
+    ]
     if encoding is None:
         raise UserError(
             f"Cannot read {name}, which does not look like text: save it as UTF-8, or give --encoding."
