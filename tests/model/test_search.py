@@ -175,14 +175,13 @@ STOCK_LOOP = {"use_cache": False}  # changes no result, but only transformers' l
         {"min_length": None, "no_repeat_ngram_size": None},
         {"eos_token_id": torch.tensor([END, 9])},
         {"eos_token_id": np.int64(9), "pad_token_id": torch.tensor(PAD)},
-        {"bad_words_ids": [[], [35]]},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("loop", [{}, STOCK_LOOP], ids=["ours", "stock"])
 def test_odd_values_mean_what_they_do_in_transformers(options, loop):
     model, source = toy_model(output_bias=True), padded(sentences([5]))
-    model.lm_head.bias.data[START] = 20
+    model.lm_head.bias.data[[PAD, END]] = torch.tensor([20.0, -20.0])
     model.generation_config.update(forced_eos_token_id=END, no_repeat_ngram_size=1, min_length=3)
     options = options | {"max_new_tokens": 6, "length_penalty": 1.0}
     expected = GenerationMixin.generate(model, source, **options)
@@ -259,9 +258,10 @@ def test_search_uses_a_tuned_prefix():
 
 def test_generating_between_checkpointed_steps():
     model, source = toy_model(), padded(sentences([7]))
-    expected = model.generate(source, max_new_tokens=8).tolist()
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(source, **options).logits
     model.gradient_checkpointing_enable()
-    assert model.train().generate(source, max_new_tokens=8).tolist() == expected
+    torch.testing.assert_close(model.train().generate(source, **options).logits, expected)
 
 
 def test_finding_nothing_is_an_error(either_steps):

@@ -50,9 +50,10 @@ class Engine:
             wider = replace(options, num_beams=width, num_results=width)
             more = self._decoding.search([sources[index] for index in short], wider, batch_size)
             for index, others in zip(short, more, strict=True):
-                found = results[index]
-                found += [h for h in others if not found or (h not in found and h.score <= found[0].score)]
-                results[index] = sorted(found, key=lambda h: -h.score)[: options.num_results]
+                found = results[index] + [h for h in others if h not in results[index]]
+                # One that outscores the first would break the order, so it is the last resort.
+                ranked = sorted(found, key=lambda h: (h.score > found[0].score, -h.score))
+                results[index] = ranked[: options.num_results]
         return results
 
 
