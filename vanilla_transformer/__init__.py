@@ -8,12 +8,15 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
-from .errors import UserError
-from .model import shortcuts
-from .model.configuration import VanillaTransformerConfig
-from .model.embedding import sinusoidal_table
-from .model.modeling import VanillaTransformerForConditionalGeneration, VanillaTransformerModel
-from .translation.pipeline import register_pipeline
+from vanilla_transformer.errors import UserError
+from vanilla_transformer.model import shortcuts
+from vanilla_transformer.model.configuration import VanillaTransformerConfig
+from vanilla_transformer.model.embedding import sinusoidal_table
+from vanilla_transformer.model.modeling import (
+    VanillaTransformerForConditionalGeneration,
+    VanillaTransformerModel,
+)
+from vanilla_transformer.translation.pipeline import register_pipeline
 
 # Imported on first use, as they bring in datasets, sacreBLEU, Numba or matplotlib.
 _LAZY_NAMES = {

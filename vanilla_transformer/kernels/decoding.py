@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.decoding import Decoding, Result
-from . import interpreter, selection
-from .integer_product import PANEL
-from .recording import Recording, Register, Unsupported
-from .simd import LANES
-from .threads import available_threads, launch, pool_is_free
-from .weights import MATRICES
+from vanilla_transformer.kernels import interpreter, selection
+from vanilla_transformer.kernels.integer_product import PANEL
+from vanilla_transformer.kernels.recording import Recording, Register, Unsupported
+from vanilla_transformer.kernels.simd import LANES
+from vanilla_transformer.kernels.threads import available_threads, launch, pool_is_free
+from vanilla_transformer.kernels.weights import MATRICES
+from vanilla_transformer.model.decoding import Decoding, Result
 
 NO_PAIRS = np.empty((0, 2), np.int64)
 

@@ -4,7 +4,18 @@ With the few rows of a decoding step, BLAS spends most of its time repacking the
 is taken in one order whatever the number of rows, so a sentence's result does not depend on its batch.
 """
 
-from .simd import LANES, Pointer, Vector, inline, load, prefetch, routine, share, splat, totals
+from vanilla_transformer.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    inline,
+    load,
+    prefetch,
+    routine,
+    share,
+    splat,
+    totals,
+)
 
 DEPTH = 512  # four rows of this many inputs stay in the first-level cache
 WEIGHTS_IN_CACHE = 49152  # all rows pass by this many weights before the next ones are read

@@ -14,12 +14,12 @@ from numba import prange
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ..model.shortcuts import training_kernels
-from . import integer_product
-from .integer_product import multiply, quantize_columns, quantize_rows
-from .simd import floats_at, int16s_at, int32s_at, parallel_kernel
-from .threads import addresses, launch
-from .training import dense
+from vanilla_transformer.kernels import integer_product
+from vanilla_transformer.kernels.integer_product import multiply, quantize_columns, quantize_rows
+from vanilla_transformer.kernels.simd import floats_at, int16s_at, int32s_at, parallel_kernel
+from vanilla_transformer.kernels.threads import addresses, launch
+from vanilla_transformer.kernels.training import dense
+from vanilla_transformer.model.shortcuts import training_kernels
 
 
 def suits_this_cpu() -> bool:

@@ -14,7 +14,7 @@ BYTE_OFFSET added, and each line of weights starts with a word that takes its ef
 
 import numpy as np
 
-from .simd import (
+from vanilla_transformer.kernels.simd import (
     LANES,
     Pointer,
     Vector,

@@ -6,10 +6,10 @@ import math
 import numpy as np
 from numba import prange
 
-from .float_product import linear
-from .integer_product import multiply, quantize_to_bytes
-from .rows import attend, normalize
-from .simd import (
+from vanilla_transformer.kernels.float_product import linear
+from vanilla_transformer.kernels.integer_product import multiply, quantize_to_bytes
+from vanilla_transformer.kernels.rows import attend, normalize
+from vanilla_transformer.kernels.simd import (
     LANES,
     Pointer,
     bfloats_at,

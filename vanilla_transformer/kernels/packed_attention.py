@@ -7,7 +7,7 @@ sum across lanes. A matrix is passed as a pointer and the distance between its r
 import numpy as np
 from numba import prange
 
-from .simd import (
+from vanilla_transformer.kernels.simd import (
     LANES,
     Pointer,
     exp,

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..model.attention import Heads, MultiHeadAttention
-from ..model.stacks import Decoder, Encoder
-from ..model.transformer import AddNorm, DecoderLayer, EncoderLayer, FeedForward
-from .integer_product import stored_shape
-from .interpreter import Operation
-from .simd import LANES
-from .weights import Float32Matrix
+from vanilla_transformer.kernels.integer_product import stored_shape
+from vanilla_transformer.kernels.interpreter import Operation
+from vanilla_transformer.kernels.simd import LANES
+from vanilla_transformer.kernels.weights import Float32Matrix
+from vanilla_transformer.model.attention import Heads, MultiHeadAttention
+from vanilla_transformer.model.stacks import Decoder, Encoder
+from vanilla_transformer.model.transformer import AddNorm, DecoderLayer, EncoderLayer, FeedForward
 
 ACTIVATIONS = {nn.ReLU: Operation.RELU, nn.SiLU: Operation.SWISH, nn.GELU: Operation.GELU}
 COMPOSITES = (EncoderLayer, DecoderLayer, MultiHeadAttention, FeedForward)

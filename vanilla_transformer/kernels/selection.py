@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .simd import (
+from vanilla_transformer.kernels.simd import (
     LANES,
     Pointer,
     any_above,

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..model.dropout import dropped_levels
-from ..model.scope import Scope
-from . import training_passes
-from .packed_attention import attention, scratch_size
-from .threads import addresses, available_threads, launch
+from vanilla_transformer.kernels import training_passes
+from vanilla_transformer.kernels.packed_attention import attention, scratch_size
+from vanilla_transformer.kernels.threads import addresses, available_threads, launch
+from vanilla_transformer.model.dropout import dropped_levels
+from vanilla_transformer.model.scope import Scope
 
 
 def dense(tensor: Tensor) -> Tensor:

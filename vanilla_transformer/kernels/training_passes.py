@@ -3,8 +3,8 @@
 import numpy as np
 from numba import prange
 
-from .rows import exponentiate, normalize
-from .simd import (
+from vanilla_transformer.kernels.rows import exponentiate, normalize
+from vanilla_transformer.kernels.simd import (
     LANES,
     floats_at,
     int64s_at,

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .integer_product import BYTE_OFFSET, PANEL, stored_shape
-from .interpreter import Operation
+from vanilla_transformer.kernels.integer_product import BYTE_OFFSET, PANEL, stored_shape
+from vanilla_transformer.kernels.interpreter import Operation
 
 
 class Float32Matrix:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from ..errors import UserError
-from ..kernels.decoding import KernelDecoding
-from ..kernels.recording import Unsupported
-from ..model.decoding import Decoding
-from ..model.search import Hypothesis, SearchOptions
-from ..model.shortcuts import decoding_kernels, is_watched
+from vanilla_transformer.errors import UserError
+from vanilla_transformer.kernels.decoding import KernelDecoding
+from vanilla_transformer.kernels.recording import Unsupported
+from vanilla_transformer.model.decoding import Decoding
+from vanilla_transformer.model.search import Hypothesis, SearchOptions
+from vanilla_transformer.model.shortcuts import decoding_kernels, is_watched
 
 PRECISIONS = ("fp32", "bf16", "int8")
 # int8 drops hypotheses whose log-probability is this far behind the best one's.
