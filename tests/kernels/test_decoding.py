@@ -33,7 +33,9 @@ def teacher_forced(model):
     return scores
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1), ("int8", 0.25)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("in place", 1e-4), ("fp32", 1e-4), ("bf16", 0.1), ("int8", 0.25)]
+)
 @pytest.mark.parametrize(
     "settings",
     [

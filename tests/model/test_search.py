@@ -12,6 +12,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from vanilla_transformer import UserError
 from vanilla_transformer.model import shortcuts
+from vanilla_transformer.model.decoding import Decoding
 from vanilla_transformer.model.generation import search_options
 from vanilla_transformer.translation.engine import Engine
 
@@ -20,6 +21,10 @@ from vanilla_transformer.translation.engine import Engine
 def either_steps(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(shortcuts, "import_kernels", None)
+
+
+def searcher(model):
+    return Engine(model) if shortcuts.import_kernels else Decoding(model)
 
 
 def ending_model(seed=0, **settings):
@@ -65,7 +70,7 @@ def test_stock_options_give_stock_results(seed, either_steps):
     assert search_options(model, **options) is not None
     assert model.generate(**inputs, **options).tolist() == stock.sequences.tolist()
     if options["num_beams"] > 1 and not has_prefix:
-        results = Engine(model).search(sources, search_options(model, **options))
+        results = searcher(model).search(sources, search_options(model, **options))
         scores = [hypothesis.score for hypotheses in results for hypothesis in hypotheses]
         assert scores == pytest.approx(stock.sequences_scores.tolist(), rel=1e-4, abs=1e-4)
 
@@ -76,7 +81,7 @@ def test_stock_loop_also_decodes_as_the_paper(seed, either_steps):
     options = {"max_extra_length": 4, "num_return_sequences": 2}
     stock = model.generate(padded(sources), **options, return_dict_in_generate=True, output_scores=True)
     assert model.generate(padded(sources), **options).tolist() == stock.sequences.tolist()
-    results = Engine(model).search(sources, search_options(model, **options))
+    results = searcher(model).search(sources, search_options(model, **options))
     assert [h.score for row in results for h in row] == pytest.approx(
         stock.sequences_scores.tolist(), abs=1e-4
     )
@@ -98,7 +103,7 @@ def test_wide_beam_equals_brute_force(seed, either_steps):
 
 def test_neighbours_and_result_count_change_nothing(either_steps):
     model, sources = ending_model(1), sentences([3, 11, 7, 1, 9, 4])
-    engine, options = Engine(model), search_options(model)
+    engine, options = searcher(model), search_options(model)
     alone = [engine.search([source], options)[0][0].tokens for source in sources]
     assert [row[0].tokens for row in engine.search(sources[::-1], options, batch_size=4)] == alone[::-1]
     assert [

@@ -22,7 +22,7 @@ NO_PAIRS = np.empty((0, 2), np.int64)
 
 def record(model: Any) -> "KernelDecoding | None":
     try:
-        return KernelDecoding(model)
+        return KernelDecoding(model, "in place")
     except Unsupported:
         return None
 
@@ -30,9 +30,13 @@ def record(model: Any) -> "KernelDecoding | None":
 class KernelDecoding(Decoding):
     """Each thread takes batches of its own. On the last or only batch, threads share every product."""
 
-    def __init__(self, model: Any, precision: str = "fp32") -> None:
+    def __init__(self, model: Any, precision: str) -> None:
         super().__init__(model)
         self.recording = Recording(model, MATRICES[precision])
+        self._stacks = {
+            "encoder": (model.model.encoder, self.recording.source_embedding),
+            "decoder": (model.model.decoder, self.recording.target_embedding),
+        }
         self._encodings = dict.fromkeys(
             ("encoder", "decoder"), np.empty((0, model.config.d_model), np.float32)
         )
@@ -67,8 +71,7 @@ class KernelDecoding(Decoding):
 
     def embed(self, name: str, tokens: np.ndarray, positions: Any, length: int, out: np.ndarray) -> None:
         """`Stack.add_positions` for positions below `length`, in NumPy, which starts no threads."""
-        stack = getattr(self.model.model, name)
-        table = self.recording.source_embedding if name == "encoder" else self.recording.target_embedding
+        stack, table = self._stacks[name]
         encodings = self._encodings[name]
         if len(encodings) < length:
             count = max(length, min(2 * length + 32, self.model.config.max_position_embeddings or 1 << 30))
@@ -98,7 +101,7 @@ class KernelSteps:
         self.decoding, self.recording, self.threads = decoding, decoding.recording, threads
         self.addresses = np.zeros(len(self.recording.registers), np.int64)
         self.arrays: dict[Register, np.ndarray] = {}
-        self.progress = np.zeros(32, np.int64)  # its two ends lie in different cache lines
+        self.progress = np.zeros(2 * threads * interpreter.COUNTER_SPACING, np.int64)
         self.scratch = np.empty((threads, 0), np.float32)
         self.past, self.newest = (
             np.array([register.number for register in registers])
@@ -126,15 +129,12 @@ class KernelSteps:
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         self.rows = rows = len(parents)
-        position, index = self.ancestry.shape[1], np.array(parents)
+        position = self.ancestry.shape[1]
         self._make_room(rows)
-        ancestry = np.empty((rows, position + 1), np.int32)
-        ancestry[:, :position] = self.ancestry[index]
-        ancestry[:, position] = np.arange(self.past_rows, self.past_rows + rows)
-        self.ancestry, self.source_spans = ancestry, self.source_spans.take(index, axis=1)
-        target_spans = np.empty((2, rows), np.int32)
-        target_spans[0], target_spans[1] = np.arange(0, ancestry.size, position + 1), position + 1
-        self.addresses[self.newest] = self.addresses[self.past] + self.past_rows * self.past_row_bytes
+        self.ancestry, self.source_spans, target_spans = selection.follow_parents(
+            np.array(parents), self.ancestry, self.source_spans, self.past_rows
+        )
+        self.addresses[self.newest] = self.past_addresses + self.past_rows * self.past_row_bytes
         self.past_rows += rows
 
         x = self.arrays[self.recording.target][:rows]
@@ -164,6 +164,7 @@ class KernelSteps:
                 2 * max(self.longest_source, self.ancestry.shape[1]) + 8
             )
             self._allocate("past", self.past_room)
+            self.past_addresses = self.addresses[self.past]
             for register, array in zip(self.recording.lifetimes["past"], old, strict=True):
                 if array is not None:
                     self.arrays[register][: self.past_rows] = array[: self.past_rows]
@@ -186,10 +187,10 @@ class KernelSteps:
         if room > self.scratch.shape[1]:
             self.scratch = np.empty((self.threads, 2 * room), np.float32)
         spans = (self.source_slots, source_spans), (self.ancestry.ravel(), target_spans)
-        self.progress[:] = 0
+        self.progress.fill(0)
         if self.threads > 1 and self.is_alone() and pool_is_free():
             launch(
                 interpreter.run_together, program, self.addresses, rows, spans, self.scratch, self.progress
             )
         else:
-            interpreter.run(program, self.addresses, rows, spans, self.scratch[:1], self.progress)
+            interpreter.run(0, program, self.addresses, rows, spans, self.scratch[:1], self.progress)

@@ -1,4 +1,4 @@
-"""A linear layer in float32, on torch's own weights as they lie in memory.
+"""A linear layer in float32, on torch's own weights as they lie in memory, for models that may change.
 
 With the few rows of a decoding step, BLAS spends most of its time repacking the weights. Each sum here
 is taken in one order whatever the number of rows, so a sentence's result does not depend on its batch.

@@ -77,13 +77,13 @@ def quantize_rows(
             values, count = x + (row * length + block * DEPTH), min(DEPTH, length - block * DEPTH)
             squares = more_squares = splat(0.0)
             for k in range(0, count, PANEL):
-                first, second = _load_panel(values + k, count - k)
+                first, second = load_panel(values + k, count - k)
                 squares, more_squares = squares + first * first, more_squares + second * second
             scale = np.sqrt(total(squares + more_squares) + np.float32(SMALLEST_SQUARE)) / np.float32(NORM)
             scales[block * lines + row] = scale
             inverse = np.float32(1) / scale
             for k in range(0, count, PANEL):
-                first, second = _load_panel(values + k, count - k)
+                first, second = load_panel(values + k, count - k)
                 rounded = pair_neighbours(first * inverse, second * inverse)
                 if in_panels:
                     target = pairs + (
@@ -108,7 +108,7 @@ def quantize_columns(
         left = right = splat(SMALLEST_SQUARE)
         for k in range(count):
             prefetch(values + (k * columns + 2 * PANEL))
-            first, second = _load_panel(values + k * columns, width)
+            first, second = load_panel(values + k * columns, width)
             left, right = left + first * first, right + second * second
         left, right = square_root(left) / NORM, square_root(right) / NORM
         store(scales + panel * PANEL, left)
@@ -116,14 +116,14 @@ def quantize_columns(
         left, right = splat(1.0) / left, splat(1.0) / right
         target = pairs + panel * PANEL * depth // 2
         for k in range(0, count, 2):
-            first, second = _load_panel(values + k * columns, width)
-            next_first, next_second = _load_panel(values + (k + 1) * columns, width if k + 1 < count else 0)
+            first, second = load_panel(values + k * columns, width)
+            next_first, next_second = load_panel(values + (k + 1) * columns, width if k + 1 < count else 0)
             store(target + k * LANES, pair_up(first * left, next_first * left))
             store(target + (k + 1) * LANES, pair_up(second * right, next_second * right))
 
 
 @inline
-def _load_panel(values: Pointer, count: int) -> tuple[Vector, Vector]:
+def load_panel(values: Pointer, count: int) -> tuple[Vector, Vector]:
     if count >= PANEL:
         return load(values), load(values + LANES)
     return load_first(values, count, 0.0), load_first(values + LANES, count - LANES, 0.0)
@@ -144,7 +144,7 @@ def quantize_to_bytes(
             scale = scales[block * lines + row] = largest(peaks) / np.float32(127)
             inverse, offset = splat(np.float32(1) / scale), splat(np.float32(BYTE_OFFSET))
             for k in range(0, count, PANEL):
-                first, second = _load_panel(values + k, count - k)
+                first, second = load_panel(values + k, count - k)
                 target = out + ((block * lines + row) * depth + k)
                 store_bytes(
                     target, multiply_add(first, inverse, offset), multiply_add(second, inverse, offset)
@@ -252,7 +252,7 @@ def _add_products(sums: tuple, word: int, panel: Pointer) -> tuple[Vector, Vecto
 @inline
 def _finish(sums: tuple, scale: float, side: tuple[Pointer, int], addend: Pointer, out: Pointer) -> None:
     scales, width = side  # the panel's scales, and the number of columns from here on
-    left, right = _load_panel(addend, width)
+    left, right = load_panel(addend, width)
     left = multiply_add(to_floats(sums[0]) * scale, load(scales), left)
     right = multiply_add(to_floats(sums[1]) * scale, load(scales + LANES), right)
     store_first(out, width, left)

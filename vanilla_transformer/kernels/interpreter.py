@@ -8,13 +8,14 @@ from numba import prange
 
 from vanilla_transformer.kernels.float_product import linear
 from vanilla_transformer.kernels.integer_product import multiply, quantize_to_bytes
+from vanilla_transformer.kernels.panel_product import panel_linear
 from vanilla_transformer.kernels.rows import attend, normalize
 from vanilla_transformer.kernels.simd import (
     LANES,
     Pointer,
     bfloats_at,
+    compare_and_swap,
     exp,
-    fetch_and_add,
     floats_at,
     int8s_at,
     int32s_at,
@@ -28,6 +29,7 @@ from vanilla_transformer.kernels.simd import (
     share,
     splat,
     store,
+    write_shared,
 )
 
 
@@ -36,17 +38,23 @@ class Operation(enum.IntEnum):
 
     LINEAR_FP32 = 0  # x; columns, length, weight, bias
     LINEAR_BF16 = 1  # the same
-    LINEAR_INT8 = 2  # quantized x, its scales; columns, length, weight, bias, the weight's scales
-    QUANTIZE = 3  # x, a second output for the scales; width
-    ADD_NORM = 4  # x, sublayer output; width, gain, bias, epsilon's address
-    ATTEND = 5  # queries, keys, values; heads, d_k, d_v, which of the two kinds of `spans`
-    RELU = 6  # x; width
-    SWISH = 7
-    GELU = 8
+    LINEAR_PANELS = 2  # the same
+    LINEAR_INT8 = 3  # quantized x, its scales; columns, length, weight, bias, the weight's scales
+    QUANTIZE = 4  # x, a second output for the scales; width
+    ADD_NORM = 5  # x, sublayer output; width, gain, bias, epsilon's address
+    ATTEND = 6  # queries, keys, values; heads, d_k, d_v, which of the two kinds of `spans`
+    RELU = 7  # x; width
+    SWISH = 8
+    GELU = 9
+
+
+PATIENCE = 2000  # polls, about a microsecond, before a thread offers to do another's part
+COUNTER_SPACING = 16  # keeps each counter in a cache line of its own
 
 
 @kernel
 def run(
+    thread: int,
     program: np.ndarray,
     registers: np.ndarray,
     rows: int,
@@ -54,26 +62,30 @@ def run(
     scratch: np.ndarray,
     progress: np.ndarray,
 ) -> None:
-    """`registers` holds addresses. In each kind of `spans`, (slots, ranges), row r attends to
-    ranges[1, r] keys, listed in `slots` from ranges[0, r] on.
-    Each instruction has a part for each row of `scratch`.
+    """`registers` holds addresses. In each kind of `spans`, (slots, ranges), row r attends to ranges[1, r]
+    keys, listed in `slots` from ranges[0, r] on.
 
-    Threads take the parts in order, and wait only for work that another has already begun. So any
-    number of them, even one, completes the program. `progress` counts the parts begun and done.
+    Each instruction has a part for each row of `scratch`, and `progress` counts for each part the
+    instructions begun and done. A thread does its own part, then any that nobody has begun. So any number
+    of threads, even one, completes the program.
     """
     parts = len(scratch)
-    begun = int64s_at(progress.ctypes.data)
-    done = begun + (len(progress) - 1)
-    task = fetch_and_add(begun, 1)
-    while task < len(program) * parts:
-        index, part = divmod(task, parts)
-        while read_shared(done) < index * parts:
-            pass
+    for index in range(len(program)):
         instruction = int64s_at(program.ctypes.data) + index * program.shape[1]
-        scores = floats_at(scratch.ctypes.data) + part * scratch.shape[1]
-        _execute(instruction, int64s_at(registers.ctypes.data), rows, spans, scores, part, parts)
-        fetch_and_add(done, 1)
-        task = fetch_and_add(begun, 1)
+        for offset in range(parts):
+            part, polls = (thread + offset) % parts, 0
+            begun = int64s_at(progress.ctypes.data) + 2 * part * COUNTER_SPACING
+            done = begun + COUNTER_SPACING
+            while read_shared(done) <= index:
+                polls += 1
+                if (
+                    (offset == 0 or polls > PATIENCE)
+                    and read_shared(begun) == index
+                    and compare_and_swap(begun, index, index + 1)
+                ):
+                    scores = floats_at(scratch.ctypes.data) + part * scratch.shape[1]
+                    _execute(instruction, int64s_at(registers.ctypes.data), rows, spans, scores, part, parts)
+                    write_shared(done, index + 1)
 
 
 @parallel_kernel
@@ -87,8 +99,9 @@ def run_together(
     progress: np.ndarray,
 ) -> None:
     (source_slots, source_ranges), (target_slots, target_ranges) = spans  # prange takes no nested tuples
-    for _ in prange(threads):
+    for thread in prange(threads):
         run(
+            np.int64(thread),
             program,
             registers,
             rows,
@@ -111,6 +124,8 @@ def _execute(
         shape, weight, bias = (rows, width, constants[1]), constants[2], floats_at(constants[3])
         if operation == Operation.LINEAR_FP32:
             linear(x, floats_at(weight), bias, shape, out, part, parts)
+        elif operation == Operation.LINEAR_PANELS:
+            panel_linear(x, floats_at(weight), bias, shape, out, part, parts)
         elif operation == Operation.LINEAR_BF16:
             linear(x, bfloats_at(weight), bias, shape, out, part, parts)
         else:

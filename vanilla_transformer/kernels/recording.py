@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vanilla_transformer.kernels.integer_product import stored_shape
 from vanilla_transformer.kernels.interpreter import Operation
 from vanilla_transformer.kernels.simd import LANES
-from vanilla_transformer.kernels.weights import Float32Matrix
+from vanilla_transformer.kernels.weights import Arena, Float32Matrix, PanelMatrix
 from vanilla_transformer.model.attention import Heads, MultiHeadAttention
 from vanilla_transformer.model.stacks import Decoder, Encoder
 from vanilla_transformer.model.transformer import AddNorm, DecoderLayer, EncoderLayer, FeedForward
@@ -66,7 +66,7 @@ class Recording:
     """
 
     def __init__(self, model: Any, matrix_type: type[Float32Matrix]) -> None:
-        self.matrix_type = matrix_type
+        self.matrix_type, self._arena = matrix_type, Arena(model)
         self.registers: dict[str, Register] = {}
         self.lifetimes: dict[str, list[Register]] = {"encoder": [], "memory": [], "decoder": [], "past": []}
         self.newest: list[Register] = []  # for each "past" register, where the step's own rows go
@@ -181,10 +181,10 @@ class Recording:
     def _matrix(self, weight: Tensor) -> Float32Matrix:
         if type(weight) is not nn.Parameter or not weight.is_cpu:
             raise Unsupported("its weights are not plain tensors on the CPU")
-        if self.matrix_type is Float32Matrix and weight.dtype != torch.float32:
+        if self.matrix_type in (Float32Matrix, PanelMatrix) and weight.dtype != torch.float32:
             raise Unsupported("its weights are not float32")
         if id(weight) not in self._matrices:  # tied weights are converted once
-            self._matrices[id(weight)] = self.matrix_type(weight)
+            self._matrices[id(weight)] = self.matrix_type(weight, self._arena)
         return self._matrices[id(weight)]
 
     def _vector(self, tensor: Any) -> int:

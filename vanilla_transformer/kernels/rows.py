@@ -1,4 +1,4 @@
-"""Operations on one token's row, shared by training and decoding. Widths are multiples of LANES."""
+"""Operations on one token's row. Widths are multiples of LANES."""
 
 import numpy as np
 
@@ -48,7 +48,8 @@ def exponentiate(scores: Pointer, count: int) -> tuple[float, float]:
         peaks, other_peaks = other_peaks, maximum(peaks, load(scores + k))  # two chains run at once
     peak = largest(maximum(peaks, other_peaks))
     sums = exp(last - peak)
-    store_first(scores + whole, count - whole, sums)
+    if whole < count:
+        store_first(scores + whole, count - whole, sums)
     for k in range(0, whole, LANES):
         values = exp(load(scores + k) - peak)
         store(scores + k, values)
@@ -127,6 +128,10 @@ def attend(
     """One token's heads over the `count` keys that `slots` lists. `scores` is room for heads rows of them."""
     heads, d_k, d_v = sizes
     room = score_room(count)
+    if count == 0:
+        for k in range(0, heads * d_v, LANES):
+            store(out + k, splat(0.0))
+        return
     # A stage at a time, so that the processor overlaps the heads.
     for head in range(heads):
         offset = head * d_k
@@ -140,8 +145,9 @@ def attend(
             1 / np.sqrt(d_k),
             scores + head * room,
         )
+        store(scores + (head * room + count), splat(-np.inf))  # whole vectors spare a slow masked store
     for head in range(heads):
-        scores[head * room + room - 1] = 1 / exponentiate(scores + head * room, count)[1] if count else 0.0
+        scores[head * room + room - 1] = 1 / exponentiate(scores + head * room, count + -count % LANES)[1]
     for head in range(heads):
         weights, offset = scores + head * room, head * d_v
         weighted_sum(

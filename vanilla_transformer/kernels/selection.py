@@ -1,4 +1,4 @@
-"""Log-softmax and top-k in two passes over each row of logits."""
+"""Between two steps of a search: choosing the best tokens, and following the chosen hypotheses."""
 
 import numpy as np
 
@@ -44,6 +44,23 @@ def best_tokens(
             for rank in range(count):
                 log_probs[row, rank] -= log_mass
     return log_probs, tokens
+
+
+@kernel
+def follow_parents(
+    parents: np.ndarray, ancestry: np.ndarray, source_spans: np.ndarray, first_slot: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The new rows' ancestry, each with a new slot at its end, and their spans of source and target keys."""
+    rows, length = len(parents), ancestry.shape[1] + 1
+    extended = np.empty((rows, length), np.int32)
+    source, target = np.empty((2, rows), np.int32), np.empty((2, rows), np.int32)
+    for row, parent in enumerate(parents):
+        for position in range(length - 1):
+            extended[row, position] = ancestry[parent, position]
+        extended[row, length - 1] = first_slot + row
+        source[0, row], source[1, row] = source_spans[0, parent], source_spans[1, parent]
+        target[0, row], target[1, row] = row * length, length
+    return extended, source, target
 
 
 @routine

@@ -380,9 +380,14 @@ def to_floats(builder: Any, vector: Any) -> Any:
     return builder.sitofp(vector, FLOATS)
 
 
-@instruction(types.int64)
-def fetch_and_add(builder: Any, pointer: Any, amount: Any) -> Any:
-    return builder.atomic_rmw("add", pointer, amount, "seq_cst")
+@instruction(types.boolean)
+def compare_and_swap(builder: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    return builder.extract_value(builder.cmpxchg(pointer, expected, new, "acq_rel", "acquire"), 1)
+
+
+@instruction(types.none)
+def write_shared(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store_atomic(value, pointer, "release", 8)
 
 
 @instruction(types.int64)

@@ -1,11 +1,31 @@
 """A weight matrix as the interpreter reads it, at each precision."""
 
+import math
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vanilla_transformer.kernels.integer_product import BYTE_OFFSET, PANEL, stored_shape
 from vanilla_transformer.kernels.interpreter import Operation
+
+
+class Arena:
+    """One block for a model's converted weights, which then lie aligned, in large pages and in order of use."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size + 64 > len(self.free):  # pages that are never written cost nothing
+            self.free = np.empty(
+                size + 64 + sum(weight.nbytes for weight in self.model.parameters()), np.uint8
+            )
+        start = -self.free.ctypes.data % 64
+        taken, self.free = self.free[start : start + size], self.free[start + size :]
+        return taken.view(dtype).reshape(shape)
 
 
 class Float32Matrix:
@@ -14,7 +34,7 @@ class Float32Matrix:
     operation = Operation.LINEAR_FP32
     scales: np.ndarray | None = None
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, arena: Arena) -> None:
         self.values = weight.detach().contiguous().numpy()
         self.shape = tuple(weight.shape)
 
@@ -23,11 +43,29 @@ class Float32Matrix:
         return self.values[ids]
 
 
+class PanelMatrix(Float32Matrix):
+    """A float32 copy in panels (see panel_product.py)."""
+
+    operation = Operation.LINEAR_PANELS
+
+    def __init__(self, weight: Tensor, arena: Arena) -> None:
+        self.shape = count, length = tuple(weight.shape)
+        self.values = arena.take((-(-count // PANEL), length, PANEL), np.float32)
+        rows, panels = weight.detach(), torch.from_numpy(self.values).transpose(1, 2)
+        whole, rest = divmod(count, PANEL)
+        panels[:whole] = rows[: count - rest].unflatten(0, (whole, PANEL))
+        panels[whole:] = nn.functional.pad(rows[count - rest :], (0, 0, 0, PANEL - rest))
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        panels, places = np.divmod(ids, PANEL)
+        return self.values[panels, :, places]
+
+
 class BFloat16Matrix(Float32Matrix):
     operation = Operation.LINEAR_BF16
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight.detach().bfloat16().view(torch.uint16))
+    def __init__(self, weight: Tensor, arena: Arena) -> None:
+        super().__init__(weight.detach().bfloat16().view(torch.uint16), arena)
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         return (self.values[ids].astype(np.uint32) << 16).view(np.float32)
@@ -40,14 +78,14 @@ class Int8Matrix(Float32Matrix):
     scales: np.ndarray
     ROWS_AT_ONCE = 16 * PANEL  # so that quantizing needs next to no memory
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, arena: Arena) -> None:
         self.shape = count, length = tuple(weight.shape)
         blocks, lines, depth = stored_shape(count, length)
-        values = weight.new_empty(blocks, lines // PANEL, 1 + depth // 4, PANEL, dtype=torch.int32)
+        values = torch.from_numpy(arena.take((blocks, lines // PANEL, 1 + depth // 4, PANEL), np.int32))
         scales = weight.new_empty(blocks, lines, dtype=torch.float32)
         for start in range(0, count, self.ROWS_AT_ONCE):
             rows = weight.detach()[start : start + self.ROWS_AT_ONCE].float()
-            rows = torch.nn.functional.pad(rows, (0, blocks * depth - length, 0, -len(rows) % PANEL))
+            rows = nn.functional.pad(rows, (0, blocks * depth - length, 0, -len(rows) % PANEL))
             rows = rows.view(-1, blocks, depth).transpose(0, 1)  # [blocks, rows, depth]
             # Two neighbours come to at most 128 after rounding, so their products with bytes fit 16 bits.
             scale = (rows[..., ::2].abs() + rows[..., 1::2].abs()).amax(dim=2).clamp(min=1e-20) / 127
@@ -66,4 +104,4 @@ class Int8Matrix(Float32Matrix):
         return rows.reshape(len(ids), rows.shape[1] * rows.shape[2])[:, : self.shape[1]]
 
 
-MATRICES = {"fp32": Float32Matrix, "bf16": BFloat16Matrix, "int8": Int8Matrix}
+MATRICES = {"in place": Float32Matrix, "fp32": PanelMatrix, "bf16": BFloat16Matrix, "int8": Int8Matrix}

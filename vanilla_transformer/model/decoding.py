@@ -11,7 +11,7 @@ from .steps import TorchSteps
 Result = TypeVar("Result")
 Sentences = Sequence[Sequence[int]]
 
-ROWS_IN_BATCH = {"cpu": 128}  # hypotheses; more would push a step out of the processor's cache
+ROWS_IN_BATCH = {"cpu": 64}  # hypotheses; more would push a step out of the processor's cache
 LARGE_ROWS_IN_BATCH = 1024
 TOKENS_PER_ROW = 64  # batches of longer sentences are smaller, which bounds their memory
 FEWEST_ROWS_FOR_A_WORKER = 8

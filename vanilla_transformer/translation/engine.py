@@ -8,7 +8,7 @@ from vanilla_transformer.kernels.decoding import KernelDecoding
 from vanilla_transformer.kernels.recording import Unsupported
 from vanilla_transformer.model.decoding import Decoding
 from vanilla_transformer.model.search import Hypothesis, SearchOptions
-from vanilla_transformer.model.shortcuts import decoding_kernels, is_watched
+from vanilla_transformer.model.shortcuts import is_watched
 
 PRECISIONS = ("fp32", "bf16", "int8")
 # int8 drops hypotheses whose log-probability is this far behind the best one's.
@@ -18,12 +18,10 @@ INT8_BEAM_MARGIN = 2.0
 class Engine:
     """`search` and `score` are those of `model.decoding.Decoding`, and safe to call from several threads.
 
-    fp32 leaves the model as it is, bf16 converts it, and int8 uses it up: no float32 copy of it remains.
+    fp32 copies the weights and leaves the model as it is, bf16 converts it, and int8 uses it up: no float32 copy of it remains.
     """
 
     def __init__(self, model: Any, precision: str = "fp32") -> None:
-        if precision not in PRECISIONS:
-            raise UserError(f"There is no precision {precision!r}: choose one of {', '.join(PRECISIONS)}.")
         self.precision = precision
         self._decoding = _prepare(model, precision)
         self.score = self._decoding.score
@@ -63,8 +61,6 @@ def _prepare(model: Any, precision: str) -> Decoding:
     try:
         if any(map(is_watched, model.modules())):
             raise Unsupported("it has hooks")
-        if precision == "fp32":
-            return decoding_kernels(model) or Decoding(model)
         decoding = KernelDecoding(model, precision)
     except Unsupported as reason:
         if precision == "int8":
