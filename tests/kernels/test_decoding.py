@@ -86,7 +86,7 @@ def test_int8_keeps_no_float32_matrix():
 
 def test_unsuited_models_run_on_torch_or_are_refused():
     model = toy_model(d_k=4)
-    assert record(model) is None
+    assert record(model, 4) is None
     assert sum(Engine(model).score(SOURCES, TARGETS), []) == pytest.approx(teacher_forced(model), abs=1e-4)
     with pytest.raises(UserError, match="width of 4"):
         Engine(model, "int8")

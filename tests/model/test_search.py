@@ -161,8 +161,9 @@ def test_ids_outside_the_vocabulary_are_errors(either_steps):
         toy_model().generate(torch.tensor([[5, 37, END]]))
 
 
-def test_generate_reads_the_present_weights():
-    model, source = toy_model(), padded(sentences([5]))
+@pytest.mark.parametrize("count", [1, 9])
+def test_generate_reads_the_present_weights(count):
+    model, source = toy_model(), padded(sentences([5] * count))
     before = model.generate(source).tolist()
     for ours, other in zip(model.parameters(), toy_model(1).parameters(), strict=True):
         ours.data.copy_(other)

@@ -17,12 +17,14 @@ from vanilla_transformer.kernels.threads import available_threads, launch, pool_
 from vanilla_transformer.kernels.weights import MATRICES
 from vanilla_transformer.model.decoding import Decoding, Result
 
+WORTH_A_COPY = 32  # from this many hypotheses on, the faster product repays laying the weights out
 NO_PAIRS = np.empty((0, 2), np.int64)
 
 
-def record(model: Any) -> "KernelDecoding | None":
+def record(model: Any, hypotheses: int) -> "KernelDecoding | None":
+    """For one search, in float32."""
     try:
-        return KernelDecoding(model, "in place")
+        return KernelDecoding(model, "fp32" if hypotheses >= WORTH_A_COPY else "in place")
     except Unsupported:
         return None
 

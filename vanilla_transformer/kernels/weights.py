@@ -11,7 +11,7 @@ from vanilla_transformer.kernels.interpreter import Operation
 
 
 class Arena:
-    """One block for a model's converted weights, which then lie aligned, in large pages and in order of use."""
+    """One block for a model's converted weights: aligned, in large pages and in order of use."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

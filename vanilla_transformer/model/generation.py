@@ -75,7 +75,8 @@ class SearchGenerationMixin(GenerationMixin):
             sources = _unpadded(source, rest["attention_mask"])
             prefixes = prefixes or [[options.start_token]] * len(source)
             if sources is not None and len(prefixes) == len(sources) and _can_search(self, settings, options):
-                results = (decoding_kernels(self) or Decoding(self)).search(sources, options, None, prefixes)
+                decoding = decoding_kernels(self, len(sources) * options.num_beams) or Decoding(self)
+                results = decoding.search(sources, options, None, prefixes)
                 return _padded(results, prefixes, options, settings.pad_token_id).to(source.device)
 
         apply_paper_decoding(options, settings, rest, prefix_length)

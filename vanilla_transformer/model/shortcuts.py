@@ -67,8 +67,8 @@ def training_kernels(*rows: Tensor) -> ModuleType | None:
     return import_kernels("training") if suited and import_kernels("threads").can_launch() else None
 
 
-def decoding_kernels(model: nn.Module) -> Any:
+def decoding_kernels(model: nn.Module, hypotheses: int) -> Any:
     """This model as programs for the CPU kernels, reading its present weights; None if they do not suit."""
     if import_kernels is None or not next(model.parameters()).is_cpu or torch.is_autocast_enabled("cpu"):
         return None
-    return import_kernels("decoding").record(model)
+    return import_kernels("decoding").record(model, hypotheses)

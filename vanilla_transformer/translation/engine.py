@@ -18,7 +18,8 @@ INT8_BEAM_MARGIN = 2.0
 class Engine:
     """`search` and `score` are those of `model.decoding.Decoding`, and safe to call from several threads.
 
-    fp32 copies the weights and leaves the model as it is, bf16 converts it, and int8 uses it up: no float32 copy of it remains.
+    fp32 copies the weights and leaves the model as it is, bf16 converts it, and int8 uses it up: no
+    float32 copy of it remains.
     """
 
     def __init__(self, model: Any, precision: str = "fp32") -> None:

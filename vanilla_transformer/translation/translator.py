@@ -40,7 +40,7 @@ class Translation(NamedTuple):
 class Translator:
     """Translates with one model. Several threads may call it at once.
 
-    It takes the model over: after changing the weights or adding hooks, make a new Translator.
+    It takes the model over: after changing the weights, make a new Translator.
     Wherever a method takes `**settings`, they are `generate`'s, and default to the checkpoint's.
     """
 
