@@ -38,9 +38,8 @@ class Clock:
         self.last_saved = time.monotonic()
         self.steps_per_validation = UNTRAINED_VALIDATION_COST * validation_batches
         if self.budget < math.inf:
-            spare = min(
-                max(3, self.budget / 5), 14
-            )  # for starting Python, and for writing the model and curves
+            # For starting Python, and for writing the model and curves.
+            spare = min(max(3, self.budget / 5), 14)
             self.deadline = time.monotonic() + (1 - progress) * (self.budget - spare - self.elapsed)
 
     @contextmanager

@@ -136,9 +136,8 @@ class OutputFolder:
     def publish(self) -> list[str]:
         """Move the final model to the top level, and return the names of its files."""
         waiting = sorted((self.work / "final").glob("*"), key=lambda file: file.name == "config.json")
-        if (
-            waiting
-        ):  # without config.json the folder is no model, so old and new files are never loaded together
+        if waiting:
+            # Without config.json the folder is no model, so old and new files are never loaded together.
             for file in self.model_files():
                 if file.name == "config.json" or file.name not in self.record["files"]:
                     file.unlink()

@@ -1,6 +1,6 @@
 """Every choice that `train` makes for the user: model size, vocabulary, optimiser, batches and schedule.
 
-"paper" is section 5 as published. "default" is whatever learned most per minute in our trials.
+"paper" is section 5 as published. "default" aims to learn most per minute.
 """
 
 import math
@@ -183,7 +183,7 @@ def _paper(config: VanillaTransformerConfig, warmup_steps: int, shared: dict[str
 
 
 def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]) -> Plan:
-    # Tuned at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
+    # Measured at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
     width = max(1, work.config.d_model / 128)
     plan = Plan(
         optimizer="muon",
