@@ -3,6 +3,7 @@
 Importing the package registers the model with transformers' Auto classes.
 """
 
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -45,7 +46,7 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
 
 
-shortcuts.import_kernels = lambda name: import_module(f".kernels.{name}", __name__)
+shortcuts.import_kernels = cache(lambda name: import_module(f".kernels.{name}", __name__))
 
 AutoConfig.register(VanillaTransformerConfig.model_type, VanillaTransformerConfig)
 AutoModel.register(VanillaTransformerConfig, VanillaTransformerModel)

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 from toy_models import gradients, toy_batch, toy_model
 
-from vanilla_transformer.kernels import threads, training
-from vanilla_transformer.kernels.int16 import Lines, int16_products
+from vanilla_transformer.kernels import int16, memory, threads, training
+from vanilla_transformer.kernels.int16 import Int16Products, int16_products
 from vanilla_transformer.model import shortcuts
 
 
@@ -86,24 +86,42 @@ def test_a_label_outside_the_vocabulary_is_an_error():
         step(model, batch)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 37, 265), (50, 3, 513), (302, 17, 16)], ids=str)
-def test_integer_products_at_awkward_sizes(shape):
-    rows, columns, length = shape
+@pytest.mark.parametrize("shard_limit", [0, 2**30], ids=["whole", "sharded"])
+@pytest.mark.parametrize("rectify", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (7, 37, 265), (50, 3, 513), (302, 17, 16), (513, 300, 40)], ids=str
+)
+def test_integer_products_at_awkward_sizes(shape, rectify, shard_limit, monkeypatch):
+    monkeypatch.setattr(int16, "LARGEST_SHARDED_WEIGHTS", shard_limit)
+    monkeypatch.setattr(memory, "SMALLEST_PLAIN_BLOCK", 0)
+
+    def assert_product(actual, left, right, where=True):
+        bound = 2e-4 * left.norm(dim=1)[:, None] * right.norm(dim=1)
+        assert (((actual - left @ right.T).abs() <= bound) | ~torch.as_tensor(where)).all()
+
+    tokens, outputs, inputs = shape
     torch.manual_seed(0)
-    a = torch.randn(rows, length) * torch.logspace(-8, 4, rows)[:, None]
-    b = torch.randn(columns, length)
-    b[0] = a[-1]  # parallel lines come closest to overflow
-    bound = 2e-4 * a.norm(dim=1)[:, None] * b.norm(dim=1)
-    for left in (Lines.of(a), Lines.of(a.T, columns=True)):
-        for right in (Lines.of(b, in_panels=True), Lines.of(b.T, columns=True)):
-            assert ((left.times(right) - a @ b.T).abs() <= bound).all()
-    a[0, 0] = torch.nan
-    assert Lines.of(a).times(right)[0].isnan().all()
+    x, weight = torch.randn(tokens, inputs), torch.randn(outputs, inputs)
+    gradient = torch.randn(tokens, outputs) * torch.logspace(-8, 4, tokens)[:, None]
+    weight[0] = x[-1]  # parallel lines come closest to overflow
+    read = x.relu() if rectify else x
+    products = Int16Products(weight, None, rectify)
+    out, kept = products.output(x)
+    for_x, for_weight, for_bias = products.gradients(gradient, kept)
+    assert_product(out, read, weight)
+    assert_product(for_x, gradient, weight.T, where=x > 1e-3 if rectify else True)
+    assert (for_x[x <= 0] == 0).all() == rectify or (x > 0).all()
+    assert_product(for_weight, gradient.T, read.T)
+    assert_product(products.gradients(gradient, kept, for_weight)[1] / 2, gradient.T, read.T)
+    assert_product(for_bias[:, None], gradient.T, torch.ones(1, tokens))
+    x[0, 0] = torch.nan
+    assert products.output(x)[0][0].isnan().all()
 
 
-def test_int16_gradients_are_close_and_evaluation_is_exact():
+@pytest.mark.parametrize(("activation", "tolerance"), [("swish", 5e-3), ("relu", 5e-2)])  # a kink can flip
+def test_int16_gradients_are_close_and_evaluation_is_exact(activation, tolerance):
     model, batch = (
-        toy_model(output_bias=True, activation="swish").train(),
+        toy_model(output_bias=True, activation=activation).train(),
         toy_batch((40, 30, 9), (290, 21, 7)),
     )
     loss, expected = step(model, batch)
@@ -115,7 +133,7 @@ def test_int16_gradients_are_close_and_evaluation_is_exact():
     assert_close(rounded_loss, loss, atol=1e-3, rtol=0)
     for name, gradient in expected.items():
         if "k_proj.bias" not in name:  # zero but for rounding
-            assert 0 < (actual[name] - gradient).norm() < 5e-3 * gradient.norm(), name
+            assert 0 < (actual[name] - gradient).norm() < tolerance * gradient.norm(), name
 
 
 def test_int16_gradients_without_a_label_are_zero():

@@ -1,25 +1,28 @@
 """Mixed-precision training for processors without bfloat16: linear layers multiply in 16-bit integers.
 
-Weights, activations and gradients stay float32. Only the operands of each product are rounded.
+Weights, activations and gradients stay float32. Only the operands of each product are rounded, and the
+backward pass keeps a layer's input in that form, at half the size.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from numba import prange
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from vanilla_transformer.kernels import integer_product
-from vanilla_transformer.kernels.integer_product import multiply, quantize_columns, quantize_rows
-from vanilla_transformer.kernels.simd import floats_at, int16s_at, int32s_at, parallel_kernel
-from vanilla_transformer.kernels.threads import addresses, launch
+from vanilla_transformer.kernels import int16_passes
+from vanilla_transformer.kernels.int16_rounding import stored_words
+from vanilla_transformer.kernels.integer_product import stored_shape
+from vanilla_transformer.kernels.memory import empty
+from vanilla_transformer.kernels.threads import addresses, available_threads, launch
 from vanilla_transformer.kernels.training import dense
 from vanilla_transformer.model.shortcuts import training_kernels
+from vanilla_transformer.model.transformer import FeedForward
+
+LARGEST_SHARDED_WEIGHTS = 2**21  # values, over all threads; see int16_passes.py
 
 
 def suits_this_cpu() -> bool:
@@ -27,122 +30,107 @@ def suits_this_cpu() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-@contextlib.contextmanager
-def int16_products(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's plain linear layers train in int16. Evaluation stays in float32."""
-    linears: list[nn.Module] = [module for module in model.modules() if type(module) is nn.Linear]
-    for linear in linears:
-        linear.__class__ = Int16Linear
-    try:
-        yield
-    finally:
-        for linear in linears:
-            linear.__class__ = nn.Linear
+class Int16Products:
+    """The counterpart of `model.loss.Products`. With `rectify`, the layer reads max(0, x)."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, rectify: bool = False) -> None:
+        self.outputs, self.inputs = weight.shape
+        self.weight, self.rectify = dense(weight), rectify
+        self.bias = _zeros(self.outputs) if bias is None else dense(bias)
+        self.weight_lines: list[Tensor] = []
+
+    def output(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        x, (tokens, inputs) = dense(x), x.shape
+        if inputs != self.inputs:
+            raise ValueError(f"A layer with {self.inputs} inputs cannot take rows of {inputs} values.")
+        threads = available_threads()
+        shards = (
+            threads if threads <= tokens and threads * self.outputs * inputs <= LARGEST_SHARDED_WEIGHTS else 1
+        )
+        # Queries, keys and values come from the same rows, which carry their rounded form with them.
+        form, known = (x._version, shards, self.rectify), vars(x).setdefault("int16_lines", {})
+        unrounded = 0 if form in known else x.data_ptr(), 0 if self.weight_lines else self.weight.data_ptr()
+        x_lines = known[form] = known.get(form) or _room_for_lines(tokens, inputs, shards)
+        self.weight_lines = self.weight_lines or _room_for_lines(self.outputs, inputs, shards=1)
+        out = empty(tokens, self.outputs)
+        arrays = unrounded + addresses(*x_lines, *self.weight_lines, self.bias, out)
+        launch(int16_passes.forward, (tokens, inputs, self.outputs, shards), self.rectify, arrays)
+        return out, (x_lines[1], self.weight_lines[1])
+
+    def gradients(
+        self, gradient: Tensor, kept: tuple[Tensor, ...], so_far: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        gradient, tokens, inputs, outputs = dense(gradient), gradient.shape[0], self.inputs, self.outputs
+        results = empty(tokens, inputs), empty(outputs, inputs) if so_far is None else so_far, empty(outputs)
+        if not tokens:  # a product of no terms would write nothing
+            return results[0], results[1].zero_() if so_far is None else so_far, results[2].zero_()
+        shards = kept[0].shape[0]
+        lines = _room_for_lines(tokens, outputs, shards)
+        sums = empty(shards, *stored_shape(outputs, -(-tokens // shards))[:2])
+        shard_gradients = empty(shards - 1, outputs, inputs)
+        arrays = addresses(gradient, *lines, sums, shard_gradients, *kept, _zeros(inputs), *results)
+        sizes = tokens, inputs, outputs, shards
+        launch(int16_passes.backward, sizes, self.rectify, so_far is not None, arrays)
+        return results
 
 
-class Lines(NamedTuple):
-    """A matrix's rows or columns, quantized as integer_product.py describes."""
+def _room_for_lines(rows: int, columns: int, shards: int) -> list[Tensor]:
+    rows = -(-rows // shards)
+    return [empty(shards, stored_words(rows, columns)), empty(shards, stored_words(columns, rows))]
 
-    values: Tensor
-    scales: Tensor
-    in_panels: bool
-    lines: int
-    length: int
 
-    @classmethod
-    def of(cls, matrix: Tensor, columns: bool = False, in_panels: bool = False) -> "Lines":
-        matrix = dense(matrix)
-        lines, length = matrix.shape[::-1] if columns else matrix.shape
-        shape = integer_product.stored_shape(lines, length)
-        values, scales = matrix.new_empty(shape, dtype=torch.int16), matrix.new_zeros(shape[:2])
-        launch(_quantize, tuple(matrix.shape), columns, in_panels, addresses(matrix, values, scales))
-        return cls(values, scales, columns or in_panels, lines, length)
+@functools.cache
+def _zeros(count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.float32, device="cpu")
 
-    def times(self, other: "Lines", bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
-        """The dot product of each of these lines with each of the other's, which are in panels."""
-        if self.length != other.length:
-            raise ValueError(f"Cannot multiply lines of {self.length} and {other.length} values.")
-        if add_to is None:
-            out, stride = self.scales.new_empty(self.lines, other.lines), 0
-            addend = out.new_zeros(other.lines) if bias is None else dense(bias)
-        else:
-            out, addend, stride = add_to, add_to, other.lines
-        arrays = addresses(self.values, self.scales, other.values, other.scales, addend, out)
-        launch(_multiply, (self.lines, other.lines, self.length), self.in_panels, stride, arrays)
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool) -> Tensor:
+        ctx.products = Int16Products(weight, bias, rectify)
+        out, kept = ctx.products.output(x)
+        ctx.products.weight_lines = []
+        ctx.save_for_backward(*kept)
         return out
 
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, for_weight, for_bias = ctx.products.gradients(gradient, ctx.saved_tensors)
+        return for_x, for_weight, for_bias if ctx.needs_input_grad[2] else None, None
 
-class Int16Products:
-    """The counterpart of `model.loss.Products`."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
-
-    @functools.cached_property
-    def weight_rows(self) -> Lines:
-        return Lines.of(self.weight, in_panels=True)
-
-    @functools.cached_property
-    def weight_columns(self) -> Lines:
-        return Lines.of(self.weight, columns=True)
-
-    def output(self, x: Tensor) -> Tensor:
-        return Lines.of(x).times(self.weight_rows, self.bias)
-
-    def input_gradient(self, gradient: Tensor) -> Tensor:
-        return Lines.of(gradient).times(self.weight_columns)
-
-    def weight_gradient(self, gradient: Tensor, x: Tensor, so_far: Tensor | None) -> Tensor:
-        return Lines.of(gradient, columns=True).times(Lines.of(x, columns=True), add_to=so_far)
+def _suits(module: nn.Module, x: Tensor) -> bool:
+    return module.training and x.dim() == 2 and x.dtype == torch.float32 and training_kernels(x) is not None
 
 
 class Int16Linear(nn.Linear):
     products = Int16Products  # for the fused loss
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and x.dim() == 2 and x.dtype == torch.float32 and training_kernels(x):
-            return _Linear.apply(x, self.weight, self.bias)
+        return _Linear.apply(x, self.weight, self.bias, False) if _suits(self, x) else super().forward(x)
+
+
+class Int16FeedForward(FeedForward):
+    """The second linear applies the ReLU as it rounds, so the widest activations are kept in int16 only."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if type(self.activation) is nn.ReLU and type(self.fc2) is Int16Linear and _suits(self, x):
+            return _Linear.apply(self.fc1(x), self.fc2.weight, self.fc2.bias, True)
         return super().forward(x)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return Int16Products(weight, bias).output(x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        products = Int16Products(weight, None)
-        return (
-            products.input_gradient(gradient) if for_x else None,
-            products.weight_gradient(gradient, x, None) if for_weight else None,
-            gradient.sum(dim=0) if for_bias else None,
-        )
+STAND_INS: dict[type, type] = {nn.Linear: Int16Linear, FeedForward: Int16FeedForward}
 
 
-@parallel_kernel
-def _quantize(parts: int, shape: tuple, columns: bool, in_panels: bool, arrays: tuple) -> None:
-    for part in prange(parts):
-        x, pairs, scales = floats_at(arrays[0]), int32s_at(arrays[1]), floats_at(arrays[2])
-        if columns:
-            quantize_columns(x, shape[0], shape[1], pairs, scales, np.int64(part), parts)
-        else:
-            quantize_rows(x, shape[0], shape[1], pairs, scales, in_panels, np.int64(part), parts)
-
-
-@parallel_kernel
-def _multiply(parts: int, shape: tuple, a_in_panels: bool, addend_stride: int, arrays: tuple) -> None:
-    for part in prange(parts):
-        a, a_scales, b, b_scales = (
-            int32s_at(arrays[0]),
-            floats_at(arrays[1]),
-            int16s_at(arrays[2]),
-            floats_at(arrays[3]),
-        )
-        addend, out = floats_at(arrays[4]), floats_at(arrays[5])
-        multiply(
-            a, a_scales, a_in_panels, b, b_scales, shape, addend, addend_stride, out, np.int64(part), parts
-        )
+@contextlib.contextmanager
+def int16_products(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's plain linear layers train in int16. Evaluation stays in float32."""
+    swapped = [(module, type(module)) for module in model.modules() if type(module) in STAND_INS]
+    for module, kind in swapped:
+        module.__class__ = STAND_INS[kind]
+    try:
+        yield
+    finally:
+        for module, kind in swapped:
+            module.__class__ = kind

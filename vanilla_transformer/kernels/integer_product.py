@@ -5,7 +5,7 @@ Lines are cut into blocks of at most DEPTH values, each with a scale of its own,
 [blocks, lines, depth] with scales [blocks, lines]. "In panels", each group of PANEL lines is
 interleaved, a 32-bit word at a time: [blocks, lines / PANEL, words, PANEL].
 
-16 bits (training): a block is scaled to the length NORM. By the Cauchy-Schwarz inequality no dot
+16 bits (training): a block is scaled to a length just under 2^15. By the Cauchy-Schwarz inequality no dot
 product of two blocks overflows 32 bits. The relative error, about 1e-4, is a tenth of bfloat16's.
 
 8 bits (decoding): the processor multiplies unsigned by signed bytes, so activations are stored with
@@ -13,6 +13,7 @@ BYTE_OFFSET added, and each line of weights starts with a word that takes its ef
 """
 
 import numpy as np
+from numba.extending import register_jitable
 
 from vanilla_transformer.kernels.simd import (
     LANES,
@@ -26,100 +27,27 @@ from vanilla_transformer.kernels.simd import (
     load_words,
     maximum,
     multiply_add,
-    pair_neighbours,
-    pair_up,
     prefetch,
     routine,
     share,
     splat,
     splat_word,
-    square_root,
-    store,
     store_bytes,
     store_first,
-    store_spaced,
     to_floats,
-    total,
     values_in_word,
 )
 
 DEPTH = 256
 PANEL = 2 * LANES
-NORM = 32700.0
-SMALLEST_SQUARE = 1e-36  # stands in for the squared length of a block of zeros
 BYTE_OFFSET = 128
 ROWS_IN_CACHE = 256
 
 
+@register_jitable  # for Python and kernels alike
 def stored_shape(lines: int, length: int) -> tuple[int, int, int]:
     """Blocks, lines and depth, the last two rounded up to whole vectors."""
     return -(-length // DEPTH), -(-lines // PANEL) * PANEL, min(DEPTH, -(-length // PANEL) * PANEL)
-
-
-_stored_shape = inline(stored_shape)
-
-
-@routine
-def quantize_rows(
-    x: Pointer,
-    rows: int,
-    length: int,
-    pairs: Pointer,
-    scales: Pointer,
-    in_panels: bool,
-    part: int,
-    parts: int,
-) -> None:
-    blocks, lines, depth = _stored_shape(rows, length)
-    start, stop = share(rows, part, parts)
-    for row in range(start, stop):
-        for block in range(blocks):
-            values, count = x + (row * length + block * DEPTH), min(DEPTH, length - block * DEPTH)
-            squares = more_squares = splat(0.0)
-            for k in range(0, count, PANEL):
-                first, second = load_panel(values + k, count - k)
-                squares, more_squares = squares + first * first, more_squares + second * second
-            scale = np.sqrt(total(squares + more_squares) + np.float32(SMALLEST_SQUARE)) / np.float32(NORM)
-            scales[block * lines + row] = scale
-            inverse = np.float32(1) / scale
-            for k in range(0, count, PANEL):
-                first, second = load_panel(values + k, count - k)
-                rounded = pair_neighbours(first * inverse, second * inverse)
-                if in_panels:
-                    target = pairs + (
-                        (block * lines + row - row % PANEL) * depth // 2 + k * LANES + row % PANEL
-                    )
-                    store_spaced(target, PANEL, rounded)
-                else:
-                    store(pairs + (((block * lines + row) * depth + k) // 2), rounded)
-
-
-@routine
-def quantize_columns(
-    x: Pointer, length: int, columns: int, pairs: Pointer, scales: Pointer, part: int, parts: int
-) -> None:
-    """Always in panels."""
-    blocks, lines, depth = _stored_shape(columns, length)
-    start, stop = share(blocks * lines // PANEL, part, parts)
-    for panel in range(start, stop):
-        block, column = divmod(panel * PANEL, lines)
-        values, count = x + (block * DEPTH * columns + column), min(DEPTH, length - block * DEPTH)
-        width = columns - column
-        left = right = splat(SMALLEST_SQUARE)
-        for k in range(count):
-            prefetch(values + (k * columns + 2 * PANEL))
-            first, second = load_panel(values + k * columns, width)
-            left, right = left + first * first, right + second * second
-        left, right = square_root(left) / NORM, square_root(right) / NORM
-        store(scales + panel * PANEL, left)
-        store(scales + (panel * PANEL + LANES), right)
-        left, right = splat(1.0) / left, splat(1.0) / right
-        target = pairs + panel * PANEL * depth // 2
-        for k in range(0, count, 2):
-            first, second = load_panel(values + k * columns, width)
-            next_first, next_second = load_panel(values + (k + 1) * columns, width if k + 1 < count else 0)
-            store(target + k * LANES, pair_up(first * left, next_first * left))
-            store(target + (k + 1) * LANES, pair_up(second * right, next_second * right))
 
 
 @inline
@@ -133,7 +61,7 @@ def load_panel(values: Pointer, count: int) -> tuple[Vector, Vector]:
 def quantize_to_bytes(
     x: Pointer, rows: int, length: int, out: Pointer, scales: Pointer, part: int, parts: int
 ) -> None:
-    blocks, lines, depth = _stored_shape(rows, length)
+    blocks, lines, depth = stored_shape(rows, length)
     start, stop = share(rows, part, parts)
     for row in range(start, stop):
         for block in range(blocks):
@@ -170,8 +98,8 @@ def multiply(
     `a` points to words. `b` is in panels, and its type, int16 or int8, sets the width of both.
     """
     rows, columns, length = shape
-    blocks, a_lines, depth = _stored_shape(rows, length)
-    b_lines, per_word = _stored_shape(columns, length)[1], values_in_word(b)
+    blocks, a_lines, depth = stored_shape(rows, length)
+    b_lines, per_word = stored_shape(columns, length)[1], values_in_word(b)
     line_words, b_depth = depth // per_word, depth + _header(b)
     steps = (1, PANEL) if a_in_panels else (line_words, 1)  # to a's next line, and to its next word
     split_rows = rows >= columns
@@ -181,7 +109,7 @@ def multiply(
     for top in range(row_start, row_stop, ROWS_IN_CACHE):
         bottom = min(top + ROWS_IN_CACHE, row_stop)
         for block in range(blocks):
-            words = -(-min(DEPTH, length - block * DEPTH) // per_word)
+            words = -(-min(DEPTH, length - block * DEPTH) // PANEL) * PANEL // per_word
             base, base_stride = (addend, addend_stride) if block == 0 else (out, columns)
             for column in range(panel_start * PANEL, panel_stop * PANEL, PANEL):
                 panel = b + (block * b_lines + column) * b_depth
@@ -197,9 +125,11 @@ def multiply(
                         continue
                     for n in range(4):
                         prefetch(target + (n * columns + PANEL))
-                    s0, s1, s2, s3 = _four_lines(
-                        line, steps, panel, words
-                    )  # a fourth is always there to read
+                    # A fourth line is always there to read. Fetching ahead costs 5%, so only one tile does.
+                    if row == top:
+                        s0, s1, s2, s3 = _four_lines(line, steps, panel, words, True)
+                    else:
+                        s0, s1, s2, s3 = _four_lines(line, steps, panel, words, False)
                     _finish(s0, scales[0], side, source, target)
                     _finish(s1, scales[1], side, source + base_stride, target + columns)
                     _finish(s2, scales[2], side, source + 2 * base_stride, target + 2 * columns)
@@ -222,11 +152,14 @@ def _first_sums(panel: Pointer) -> tuple[tuple[Vector, Vector], Pointer]:
 
 
 @inline
-def _four_lines(line: Pointer, steps: tuple[int, int], panel: Pointer, words: int) -> tuple:
+def _four_lines(
+    line: Pointer, steps: tuple[int, int], panel: Pointer, words: int, fetch_ahead: bool
+) -> tuple:
     s0, panel = _first_sums(panel)
     s1 = s2 = s3 = s0
     for _ in range(words):
-        prefetch(panel + DEPTH * PANEL)
+        if fetch_ahead:
+            prefetch(panel + words * values_in_word(panel) * PANEL)
         s0, s1 = _add_products(s0, line[0], panel), _add_products(s1, line[steps[0]], panel)
         s2, s3 = _add_products(s2, line[2 * steps[0]], panel), _add_products(s3, line[3 * steps[0]], panel)
         line, panel = line + steps[1], panel + PANEL * values_in_word(panel)

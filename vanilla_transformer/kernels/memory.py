@@ -1,18 +1,45 @@
-"""Keeps the memory that one training step frees for the next."""
+"""Memory for training on a CPU, arranged so that what one step frees serves the next."""
 
 import ctypes
+import functools
+import math
+import mmap
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-GIBIBYTE = 2**30
+import numpy as np
+import torch
+from torch import Tensor
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+HUGE_PAGE_RESERVE = 4 * 2**30  # of addresses only: a page costs memory once it is written
+CACHE_LINE = 16  # float32 values
+SMALLEST_PLAIN_BLOCK = 2**19  # values; torch hands out smaller ones faster, and their holes fill up
 
 
+def empty(*shape: int) -> Tensor:
+    """`torch.empty` in float32. Torch asks glibc for aligned blocks, and a freed one is then too small to
+    serve the same request again: on base, a third of the heap ends up as holes. NumPy asks for plain ones.
+    """
+    size = math.prod(shape)
+    if size < SMALLEST_PLAIN_BLOCK:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    block = np.empty(size + CACHE_LINE, np.float32)
+    start = -block.ctypes.data // block.itemsize % CACHE_LINE
+    return torch.from_numpy(block[start : start + size].reshape(shape))
+
+
+@functools.cache
 def keep_freed_memory() -> None:
     """glibc hands it back to the system, and faulting it in again costs tiny an eighth of each step.
-
-    This lasts for the whole process.
+    Huge pages save another tenth. Both last for the whole process.
     """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_TRIM_THRESHOLD, 2 * GIBIBYTE - 1)
-        mallopt(M_MMAP_THRESHOLD, GIBIBYTE // 32)  # the most that it accepts
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.malloc.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(HUGE_PAGE_RESERVE)
+    if reserve := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(reserve - reserve % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(reserve))

@@ -23,7 +23,7 @@ from vanilla_transformer.kernels.simd import (
     share,
     splat,
     store,
-    store_spaced,
+    transpose_square,
 )
 
 Matrix = tuple[Pointer, int]
@@ -101,10 +101,11 @@ def _fetch_ahead(address: int, first_row: int, rows: int, head: int, heads: int,
 
 @routine
 def _transpose(matrix: Matrix, rows: int, columns: int, out: Matrix) -> None:
-    for row in range(out[1]):
+    """Spare lanes repeat the last query. Their results are never read."""
+    for row in range(0, rows, LANES):
         for column in range(0, columns, LANES):
-            vector = load(matrix[0] + (row * matrix[1] + column)) if row < rows else splat(0.0)
-            store_spaced(out[0] + (column * out[1] + row), out[1], vector)
+            source, target = matrix[0] + (row * matrix[1] + column), out[0] + (column * out[1] + row)
+            transpose_square(source, matrix[1], rows - row, target, out[1])
 
 
 @routine

@@ -45,7 +45,8 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def parallel_kernel(function: Callable[..., Any]) -> Any:
-    return kernel(function, parallel=True)
+    """Each `prange` loop ends on all threads before the next begins."""
+    return kernel(function, parallel={"fusion": False})
 
 
 def routine(function: Callable[..., Any]) -> Any:
@@ -212,6 +213,24 @@ def store_spaced(builder: Any, pointer: Any, step: Any, vector: Any) -> None:
 
 
 @instruction(types.none)
+def transpose_square(builder: Any, source: Any, step: Any, rows: Any, target: Any, target_step: Any) -> None:
+    """Of LANES x LANES values. Past `rows`, the last row stands in."""
+    last = builder.sub(rows, rows.type(1))
+    places = (_llvm(builder, "smin.i64", last.type, last, last.type(row)) for row in range(LANES))
+    lines = [_read(builder, builder.gep(source, [builder.mul(place, step)]), F32) for place in places]
+    for bit in (1, 2, 4):  # swap this bit of the row's number with that of the lane's
+        upper = [lane ^ bit ^ LANES if lane & bit else lane for lane in range(LANES)]
+        lower = [lane + bit for lane in upper]
+        lines = [
+            _pick(builder, lines[row & ~bit], lines[row | bit], lower if row & bit else upper)
+            for row in range(LANES)
+        ]
+    for line in lines:
+        builder.store(line, builder.bitcast(target, FLOATS.as_pointer()), align=1)
+        target = builder.gep(target, [target_step])
+
+
+@instruction(types.none)
 def prefetch(builder: Any, pointer: Any) -> None:
     byte = builder.bitcast(pointer, cgutils.voidptr_t)
     _llvm(builder, "prefetch.p0", ir.VoidType(), byte, I32(0), I32(3), I32(1))
@@ -313,17 +332,23 @@ def _rounded(builder: Any, vector: Any) -> Any:
 
 
 @instruction(ints)
-def pair_up(builder: Any, first: Any, second: Any) -> Any:
-    """Lane i holds first[i] and second[i], rounded."""
-    low = builder.and_(_rounded(builder, first), INTS(0xFFFF))
-    return builder.or_(low, builder.shl(_rounded(builder, second), INTS(16)))
+def pair_up(builder: Any, first: Any, first_factor: Any, second: Any, second_factor: Any) -> Any:
+    """Lane i holds first[i] and second[i], each times its factor and rounded."""
+    halves = ir.VectorType(I16, 2 * LANES)
+    low, high = (  # adding 1.5 * 2^23 leaves a float32 no fraction, and the integer in its lowest bits
+        builder.bitcast(_llvm(builder, "fmuladd.v8f32", FLOATS, *pair, FLOATS(1.5 * 2**23)), halves)
+        for pair in ((first, first_factor), (second, second_factor))
+    )
+    lanes = [2 * lane + offset for lane in range(LANES) for offset in (0, 2 * LANES)]
+    return builder.bitcast(_pick(builder, low, high, lanes), INTS)
 
 
-@instruction(ints)
-def pair_neighbours(builder: Any, first: Any, second: Any) -> Any:
-    """The sixteen values in order, rounded."""
-    both = _pick(builder, _rounded(builder, first), _rounded(builder, second), range(2 * LANES))
-    return builder.bitcast(builder.trunc(both, ir.VectorType(I16, 2 * LANES)), INTS)
+@instruction(floats)
+def where_half_is_set(builder: Any, words: Any, half: Any, vector: Any) -> Any:
+    """`vector`, with 0 in the lanes whose word has 0 as its first (0) or second (1) int16."""
+    bits = builder.shl(I32(0xFFFF), builder.mul(builder.trunc(half, I32), I32(16)))
+    is_set = builder.icmp_unsigned("!=", builder.and_(words, _spread(builder, bits)), INTS(0))
+    return builder.select(is_set, vector, FLOATS(0))
 
 
 @instruction(types.none)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from vanilla_transformer.kernels import training_passes
+from vanilla_transformer.kernels.memory import empty
 from vanilla_transformer.kernels.packed_attention import attention, scratch_size
 from vanilla_transformer.kernels.threads import addresses, available_threads, launch
 from vanilla_transformer.model.dropout import dropped_levels
@@ -37,7 +38,7 @@ class _AddNorm(torch.autograd.Function):
         epsilon: float,
         dropout: tuple[int, int],
     ) -> Tensor:
-        normalized, factors, out = torch.empty_like(x), x.new_empty(len(x)), torch.empty_like(x)
+        normalized, factors, out = empty(*x.shape), empty(x.shape[0]), empty(*x.shape)
         arrays = addresses(x, update, gain, bias, normalized, factors, out)
         launch(training_passes.add_norm_forward, tuple(x.shape), dropout, epsilon, arrays)
         ctx.save_for_backward(gain, normalized, factors)
@@ -48,7 +49,7 @@ class _AddNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient, saved = dense(gradient), ctx.saved_tensors
-        x_gradient, update_gradient = torch.empty_like(gradient), torch.empty_like(gradient)
+        x_gradient, update_gradient = empty(*gradient.shape), empty(*gradient.shape)
         part_sums = gradient.new_zeros(available_threads(), 2, gradient.shape[1])
         arrays = addresses(gradient, *saved, x_gradient, update_gradient, part_sums)
         launch(training_passes.add_norm_backward, tuple(gradient.shape), ctx.dropout, arrays)
@@ -63,7 +64,7 @@ def packed_attention(queries: Tensor, keys: Tensor, values: Tensor, scope: Scope
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
-        out = queries.new_empty(*queries.shape[:2], values.shape[2])
+        out = empty(*queries.shape[:2], values.shape[2])
         _launch_attention((queries, keys, values), scope, out, (0, 0, 0))
         ctx.save_for_backward(queries, keys, values)
         ctx.scope = scope
@@ -73,7 +74,7 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        gradients = [empty(*tensor.shape) for tensor in inputs]
         _launch_attention(inputs, ctx.scope, dense(gradient), addresses(*gradients))
         return *gradients, None
 

@@ -19,6 +19,7 @@ from vanilla_transformer.kernels.simd import (
     store_first,
     total,
 )
+from vanilla_transformer.model.dropout import LEVELS
 
 
 @parallel_kernel
@@ -36,7 +37,7 @@ def _add_norm_forward(
     start, stop = share(rows, part, parts)
     for row in range(start, stop):
         for k in range(row * width, (row + 1) * width, LANES):
-            kept = keep_mask(k, seed, dropped) * (65536 / (65536 - dropped))
+            kept = keep_mask(k, seed, dropped) * (LEVELS / (LEVELS - dropped))
             store(floats_at(normalized) + k, load(floats_at(x) + k) + load(floats_at(update) + k) * kept)
         floats_at(factors)[row] = normalize(
             floats_at(normalized) + row * width,
@@ -75,7 +76,7 @@ def _add_norm_backward(part: int, parts: int, shape: tuple, dropout: tuple, arra
             result = (scaled - mean - load(unit + k) * projection) * floats_at(factors)[row]
             index = row * width + k
             store(floats_at(x_gradient) + index, result)
-            kept = keep_mask(index, seed, dropped) * (65536 / (65536 - dropped))
+            kept = keep_mask(index, seed, dropped) * (LEVELS / (LEVELS - dropped))
             store(floats_at(update_gradient) + index, result * kept)
 
 

@@ -34,18 +34,23 @@ class Products:
         device = weight.device.type
         self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         self.weight, self.bias = weight.to(self.dtype), bias
+        self.trains_weight = weight.requires_grad
 
-    def output(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
+    def output(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The layer's output, and what `gradients` needs to be kept."""
+        return nn.functional.linear(x, self.weight, self.bias), (x,)
 
-    def input_gradient(self, gradient: Tensor) -> Tensor:
-        return gradient.to(self.dtype) @ self.weight
-
-    def weight_gradient(self, gradient: Tensor, x: Tensor, so_far: Tensor | None) -> Tensor:
+    def gradients(
+        self, gradient: Tensor, kept: tuple[Tensor, ...], so_far: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Those of the input, the weight (added to `so_far`) and the bias."""
+        rounded, for_weight = gradient.to(self.dtype), None
         if so_far is not None and so_far.dtype == self.dtype:
-            return so_far.addmm_(gradient.T, x)
-        product = (gradient.to(self.dtype).T @ x).to(gradient.dtype)
-        return product if so_far is None else so_far.add_(product)
+            for_weight = so_far.addmm_(rounded.T, *kept)
+        elif self.trains_weight:
+            product = (rounded.T @ kept[0]).to(gradient.dtype)
+            for_weight = product if so_far is None else so_far.add_(product)
+        return rounded @ self.weight, for_weight, None if self.bias is None else gradient.sum(dim=0)
 
 
 class FusedLoss(torch.autograd.Function):
@@ -72,13 +77,14 @@ class FusedLoss(torch.autograd.Function):
         for x, x_labels, x_gradient in zip(
             *(t.split(rows) for t in (hidden, labels, hidden_gradient)), strict=True
         ):
-            x_loss, gradient = loss_and_gradient(products.output(x).to(loss.dtype), x_labels, smoothing)
+            logits, kept = products.output(x)
+            x_loss, gradient = loss_and_gradient(logits.to(loss.dtype), x_labels, smoothing)
+            for_x, weight_gradient, for_bias = products.gradients(gradient, kept, weight_gradient)
+            del logits, gradient  # so that the next rows reuse their memory
             loss += x_loss
-            x_gradient.copy_(products.input_gradient(gradient))
-            if ctx.needs_input_grad[1]:
-                weight_gradient = products.weight_gradient(gradient, x, weight_gradient)
+            x_gradient.copy_(for_x)
             if bias_gradient is not None:
-                bias_gradient += gradient.sum(dim=0)
+                bias_gradient += for_bias
         ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient)
         return loss
 
