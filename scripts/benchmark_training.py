@@ -65,11 +65,11 @@ def stepper(model: Any, precision: str) -> Callable[[Batch], None]:
 
     def step(batch: Batch) -> None:
         source, labels = (
-            pad_sequence([torch.tensor(pair[name]) for pair in batch], True, padding)
+            pad_sequence([torch.tensor(pair[name]) for pair in batch], True, padding).to(model.device)
             for name, padding in (("input_ids", 1), ("labels", -100))
         )
         with int16_products(model) if precision == "int16" else contextlib.nullcontext():
-            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
                 loss = model(
                     source, source != 1, labels=labels, num_items_in_batch=(labels != -100).sum()
                 ).loss

@@ -12,7 +12,7 @@ from torch import Tensor
 from vanilla_transformer.kernels import interpreter, selection
 from vanilla_transformer.kernels.integer_product import PANEL
 from vanilla_transformer.kernels.recording import Recording, Register, Unsupported
-from vanilla_transformer.kernels.simd import LANES
+from vanilla_transformer.kernels.rows import score_room
 from vanilla_transformer.kernels.threads import available_threads, launch, pool_is_free
 from vanilla_transformer.kernels.weights import MATRICES
 from vanilla_transformer.model.decoding import Decoding, Result
@@ -185,7 +185,7 @@ class KernelSteps:
     def _run(
         self, program: np.ndarray, rows: int, source_spans: np.ndarray, target_spans: np.ndarray
     ) -> None:
-        room = self.recording.most_heads * (max(self.longest_source, self.ancestry.shape[1]) + LANES)
+        room = self.recording.most_heads * score_room(max(self.longest_source, self.ancestry.shape[1]))
         if room > self.scratch.shape[1]:
             self.scratch = np.empty((self.threads, 2 * room), np.float32)
         spans = (self.source_slots, source_spans), (self.ancestry.ravel(), target_spans)

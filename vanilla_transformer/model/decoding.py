@@ -66,7 +66,10 @@ class Decoding:
     def run_batches(
         self, work: Callable[[Steps, list[int]], Result], sources: Sentences, batches: list[list[int]]
     ) -> list[Result]:
-        return [work(TorchSteps(self.model, [sources[index] for index in batch]), batch) for batch in batches]
+        return [work(self.start([sources[index] for index in batch]), batch) for batch in batches]
+
+    def start(self, sources: Sentences) -> Steps:
+        return TorchSteps(self.model, sources)
 
     def _map(
         self, work: Callable[[Steps, list[int]], list], sources: Sentences, beams: int, batch_size: int | None
