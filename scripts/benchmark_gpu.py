@@ -9,7 +9,6 @@ settings, and its fastest counts. The exit status is 1 if a check or one of our 
 """
 
 import argparse
-import contextlib
 import functools
 import random
 import statistics
@@ -54,8 +53,7 @@ class Bench:
     def attempt(self, name: str, work: Callable[[], Any]) -> Any:
         """One failure should not cost the rest of the table."""
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                return work() or True
+            return work() or True
         except Exception:
             traceback.print_exc()
             self.failures.append(name)
@@ -111,11 +109,14 @@ class Bench:
             makers["Marian, compiled layers"] = lambda: make("Marian", compiled=True)
         tokens = max(256, int(STEP_TOKENS[preset] * self.scale))
         steps = max(1, int(STEPS_IN_ROUND * self.scale))
-        # Repeating the corpus lets a large batch hold one length, as it would with millions of pairs.
-        pairs = sorted(self.pairs * 20, key=lambda pair: (len(pair["labels"]), len(pair["input_ids"])))
+        # Repeating the corpus lets a large batch hold one length on each side, as with millions of pairs.
+        pairs = sorted(
+            self.pairs * max(1, tokens // 25), key=lambda pair: (len(pair["labels"]), len(pair["input_ids"]))
+        )
         batches = random.Random(0).choices(_cut(pairs, tokens), k=(ROUNDS + 1) * steps)
         rounds = [batches[start : start + steps] for start in range(0, len(batches), steps)]
         rate = self.compare(f"training {preset}, {tokens:,} tokens", makers, rounds)
+        torch.compiler.reset()
         return 6 * count_parameters(build("ours", preset, VOCABULARY).config) * rate
 
     def matrix_rate(self) -> float:
@@ -131,8 +132,10 @@ class Bench:
                 _sources(batch), search_options(model, **_forced(batch)), len(batch)
             )
 
-        def marian(**settings: Any) -> Engine:
+        def marian(compiled: bool = False, **settings: Any) -> Engine:
             model = build("Marian", preset, VOCABULARY).to(self.device, self.dtype).eval()
+            if compiled:  # beam search, unlike greedy search, does not compile a static step by itself
+                model.forward = torch.compile(model.forward, mode="reduce-overhead")
 
             def translate(batch: Batch) -> None:
                 ids = pad_sequence([torch.tensor(row) for row in _sources(batch)], True, 1).to(self.device)
@@ -147,6 +150,8 @@ class Bench:
         }
         makers["ours, fixed shapes"] = lambda: ours(as_cuda_graph if self.on_gpu else lambda step: step)
         makers["Marian, static cache"] = lambda: marian(cache_implementation="static")
+        if self.on_gpu and batch_size == 1:  # in bulk, launches matter little
+            makers["Marian, compiled"] = lambda: marian(compiled=True, cache_implementation="static")
         chosen = random.Random(0).sample(self.pairs, min(len(self.pairs), batch_size * batches))
         chosen.sort(key=lambda pair: len(pair["labels"]))
         work = [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
@@ -225,11 +230,17 @@ def main() -> None:
             print(f"{'passed' if passed else 'FAILED'}: {name}", flush=True)
 
     print_row(["Workload", "Engine", "Tokens a second", "Over Marian's best", "Warm-up, s"], header=True)
-    useful = {preset: bench.training(preset) for preset in options.presets}
-    bench.decoding(options.presets[0], max(2, int(256 * options.scale)), max(1, int(4 * options.scale)))
-    bench.decoding(options.presets[0], 1, max(1, int(8 * options.scale)))
+    useful = {
+        p: bench.attempt(f"training {p}", functools.partial(bench.training, p)) for p in options.presets
+    }
+    bulk = max(2, int(256 * options.scale))
+    for size, batches in ((bulk, 4), (1, 8)):
+        work = functools.partial(
+            bench.decoding, options.presets[0], size, max(1, int(batches * options.scale))
+        )
+        bench.attempt(f"decoding batches of {size}", work)
     peak = bench.matrix_rate()
-    shares = ", ".join(f"{preset} {rate / peak:.0%}" for preset, rate in useful.items())
+    shares = ", ".join(f"{preset} {rate / peak:.0%}" for preset, rate in useful.items() if rate)
     print(f"Matrix products run at {peak / 1e12:.3g} TFLOP/s. Training reaches: {shares}.")
     if bench.failures:
         print("Did not run or failed:", "; ".join(bench.failures))

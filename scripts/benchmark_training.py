@@ -35,7 +35,7 @@ from vanilla_transformer import (
 )
 from vanilla_transformer.data.preparation import learn_tokenizer
 from vanilla_transformer.kernels.int16 import int16_products, suits_this_cpu
-from vanilla_transformer.kernels.memory import keep_freed_memory
+from vanilla_transformer.kernels.memory import keeping_freed_memory
 
 PAIRS = 128
 Batch = list[dict[str, list[int]]]
@@ -159,11 +159,15 @@ def step_memory(engine: str, precision: str) -> float:
     ]
     before = peak_megabytes()
     step = stepper(build(engine, "base", 37000), precision)
-    step(batch)
-    step(batch)  # with the optimiser's state in place
+    with (
+        keeping_freed_memory() if engine == "ours" else contextlib.nullcontext()
+    ):  # which can only cost memory
+        step(batch)
+        step(batch)  # with the optimiser's state in place
     return peak_megabytes() - before
 
 
+@keeping_freed_memory()  # as `train` does; Marian gains from it too
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus")
@@ -173,7 +177,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", action="store_true", help="also measure the peak memory of a base step")
     options = parser.parse_args()
-    keep_freed_memory()  # as `train` does; Marian gains from it too
     corpus = read_corpus(options.corpus, options.source, options.target)
     tokenizer = learn_tokenizer(corpus, 8000)
     sides = (tokenizer(list(corpus[side]))["input_ids"] for side in ("source", "target"))

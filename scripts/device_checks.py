@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -88,7 +90,7 @@ def demo_learns(device: str) -> None:
     """`train` chooses the device itself."""
     from vanilla_transformer import run_demo
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         exact = run_demo(folder)
     assert exact >= 0.95, f"only {exact:.0%} of the translations are exact"
 

@@ -74,7 +74,7 @@ def test_nothing_is_made_on_torchs_default_device(settings, monkeypatch):
 
 
 def test_nothing_is_made_on_the_cpu_for_a_model_elsewhere():
-    """The meta device holds no values, so this also shows that these steps never wait for one."""
+    """The meta device holds no values, so this also shows that padded and fixed steps never wait for one."""
     model = toy_model().to("meta")
     batch = {name: tensor.to("meta") for name, tensor in toy_batch().items()}
     with DevicesSeen() as seen:

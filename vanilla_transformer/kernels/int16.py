@@ -49,13 +49,13 @@ class Int16Products:
         )
         # Queries, keys and values come from the same rows, which carry their rounded form with them.
         form, known = (x._version, shards, self.rectify), vars(x).setdefault("int16_lines", {})
-        unrounded = 0 if form in known else x.data_ptr(), 0 if self.weight_lines else self.weight.data_ptr()
+        unrounded = 0 if form in known else x.data_ptr()
         x_lines = known[form] = known.get(form) or _room_for_lines(tokens, inputs, shards)
-        self.weight_lines = self.weight_lines or _room_for_lines(self.outputs, inputs, shards=1)
         out = empty(tokens, self.outputs)
-        arrays = unrounded + addresses(*x_lines, *self.weight_lines, self.bias, out)
-        launch(int16_passes.forward, (tokens, inputs, self.outputs, shards), self.rectify, arrays)
-        return out, (x_lines[1], self.weight_lines[1])
+        arrays = (unrounded, *addresses(*x_lines, self.bias, out))
+        sizes = tokens, inputs, self.outputs, shards
+        launch(int16_passes.forward, sizes, self.rectify, self._weight_addresses(), arrays)
+        return out, (x_lines[1],)
 
     def gradients(
         self, gradient: Tensor, kept: tuple[Tensor, ...], so_far: Tensor | None = None
@@ -70,8 +70,16 @@ class Int16Products:
         shard_gradients = empty(shards - 1, outputs, inputs)
         arrays = addresses(gradient, *lines, sums, shard_gradients, *kept, _zeros(inputs), *results)
         sizes = tokens, inputs, outputs, shards
-        launch(int16_passes.backward, sizes, self.rectify, so_far is not None, arrays)
+        launch(
+            int16_passes.backward, sizes, self.rectify, so_far is not None, self._weight_addresses(), arrays
+        )
         return results
+
+    def _weight_addresses(self) -> tuple[int, ...]:
+        """Of the weight, or 0 once a pass has rounded it, and of its lines."""
+        unrounded = 0 if self.weight_lines else self.weight.data_ptr()
+        self.weight_lines = self.weight_lines or _room_for_lines(self.outputs, self.inputs, shards=1)
+        return unrounded, *addresses(*self.weight_lines)
 
 
 def _room_for_lines(rows: int, columns: int, shards: int) -> list[Tensor]:
@@ -87,21 +95,26 @@ def _zeros(count: int) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool) -> Tensor:
-        ctx.products = Int16Products(weight, bias, rectify)
-        out, kept = ctx.products.output(x)
-        ctx.products.weight_lines = []
-        ctx.save_for_backward(*kept)
+        out, kept = Int16Products(weight, bias, rectify).output(x)
+        ctx.save_for_backward(
+            weight, *kept
+        )  # rounding the weight again is cheap, and keeping its lines is not
+        ctx.rectify = rectify
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_weight, for_bias = ctx.products.gradients(gradient, ctx.saved_tensors)
+        weight, *kept = ctx.saved_tensors
+        for_x, for_weight, for_bias = Int16Products(weight, None, ctx.rectify).gradients(
+            gradient, tuple(kept)
+        )
         return for_x, for_weight, for_bias if ctx.needs_input_grad[2] else None, None
 
 
 def _suits(module: nn.Module, x: Tensor) -> bool:
-    return module.training and x.dim() == 2 and x.dtype == torch.float32 and training_kernels(x) is not None
+    plain_rows = x.dim() == 2 and x.dtype == torch.float32 and not x.is_inference()
+    return module.training and plain_rows and training_kernels(x) is not None
 
 
 class Int16Linear(nn.Linear):

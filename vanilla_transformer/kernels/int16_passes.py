@@ -28,17 +28,19 @@ ROUND, MULTIPLY, FINISH = range(3)  # the phases of a pass
 
 
 @parallel_kernel
-def forward(threads: int, sizes: tuple, rectify: bool, arrays: tuple) -> None:
+def forward(threads: int, sizes: tuple, rectify: bool, weight: tuple, arrays: tuple) -> None:
     """An operand whose address is 0 has been rounded already."""
     parts = sizes[3] if sizes[3] > 1 else threads
     for phase in range(FINISH):
         for part in prange(parts):
-            _forward(phase, np.int64(part), parts, sizes, rectify, arrays)
+            _forward(phase, np.int64(part), parts, sizes, rectify, weight, arrays)
 
 
 @routine
-def _forward(phase: int, part: int, parts: int, sizes: tuple, rectify: bool, arrays: tuple) -> None:
-    x, weight, x_rows, x_columns, weight_rows, weight_columns, bias, out = arrays
+def _forward(
+    phase: int, part: int, parts: int, sizes: tuple, rectify: bool, weight: tuple, arrays: tuple
+) -> None:
+    (x, x_rows, x_columns, bias, out), (_, weight_rows, _) = arrays, weight
     _, inputs, outputs, _ = sizes
     shard, first, tokens, room, crew = _shard(sizes, part, parts)
     x_rows += 4 * shard * stored_words(room, inputs)
@@ -51,27 +53,32 @@ def _forward(phase: int, part: int, parts: int, sizes: tuple, rectify: bool, arr
     if x:
         floor = 0.0 if rectify else -np.inf
         round_matrix((x + 4 * first * inputs, x_rows, x_columns, 0), (tokens, inputs), floor, 0, crew)
-    if weight:  # dealt from the other end, as the last part tends to have most of x
-        round_matrix(
-            (weight, weight_rows, weight_columns, 0), (outputs, inputs), -np.inf, 1, (parts - 1 - part, parts)
-        )
+    _round_weight(weight, sizes, part, parts)
 
 
 @parallel_kernel
-def backward(threads: int, sizes: tuple, rectify: bool, accumulate: bool, arrays: tuple) -> None:
+def backward(
+    threads: int, sizes: tuple, rectify: bool, accumulate: bool, weight: tuple, arrays: tuple
+) -> None:
     parts = sizes[3] if sizes[3] > 1 else threads
     for phase in range(FINISH + 1):
         for part in prange(parts):
-            _backward(phase, np.int64(part), parts, sizes, rectify, accumulate, arrays)
+            _backward(phase, np.int64(part), parts, sizes, rectify, accumulate, weight, arrays)
 
 
 @routine
 def _backward(
-    phase: int, part: int, parts: int, sizes: tuple, rectify: bool, accumulate: bool, arrays: tuple
+    phase: int,
+    part: int,
+    parts: int,
+    sizes: tuple,
+    rectify: bool,
+    accumulate: bool,
+    weight: tuple,
+    arrays: tuple,
 ) -> None:
-    gradient, rows, columns, sums, others, x_columns, weight_columns, zeros, for_x, for_weight, for_bias = (
-        arrays
-    )
+    gradient, rows, columns, sums, others, x_columns, zeros, for_x, for_weight, for_bias = arrays
+    _, _, weight_columns = weight
     _, inputs, outputs, shards = sizes
     shard, first, tokens, room, crew = _shard(sizes, part, parts)
     rows += 4 * shard * stored_words(room, outputs)
@@ -82,6 +89,7 @@ def _backward(
     if phase == ROUND:
         lines = gradient + 4 * first * outputs, rows, columns, sums + 4 * shard * blocks * padded
         round_matrix(lines, (tokens, outputs), -np.inf, 0, crew)
+        _round_weight(weight, sizes, part, parts)
     elif phase == MULTIPLY:
         _multiply((rows, 0, weight_columns), (tokens, inputs, outputs), (zeros, 0, for_x), crew)
         own = others + 4 * (shard - 1) * outputs * inputs if shard else for_weight
@@ -98,6 +106,14 @@ def _backward(
         for block in range(shards * blocks):
             if block % blocks < stored_shape(outputs, _shard(sizes, block // blocks, parts)[2])[0]:
                 _add(sums + 4 * block * padded, for_bias, (start, stop))
+
+
+@routine
+def _round_weight(weight: tuple, sizes: tuple, part: int, parts: int) -> None:
+    if weight[0]:  # dealt from the other end, as the last part tends to have most of the other operand
+        round_matrix(
+            (weight[0], weight[1], weight[2], 0), (sizes[2], sizes[1]), -np.inf, 1, (parts - 1 - part, parts)
+        )
 
 
 @inline

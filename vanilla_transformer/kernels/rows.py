@@ -1,6 +1,7 @@
 """Operations on one token's row. Widths are multiples of LANES."""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from vanilla_transformer.kernels.simd import (
     LANES,
@@ -155,6 +156,6 @@ def attend(
         )
 
 
-@inline
+@register_jitable
 def score_room(count: int) -> int:
     return count + LANES

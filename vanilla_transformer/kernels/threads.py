@@ -8,7 +8,6 @@ import numba
 import torch
 
 _pool = threading.Lock()  # not every one of Numba's pools may be entered twice
-_this_thread = threading.local()
 _pool_process: int | None = None  # the one that started it
 
 
@@ -30,9 +29,7 @@ def launch(kernel: Any, *arguments: Any) -> Any:
     global _pool_process
     threads, torch_threads = available_threads(), torch.get_num_threads()
     with _pool:
-        if getattr(_this_thread, "threads", None) != threads:  # setting it takes as long as a small kernel
-            numba.set_num_threads(threads)
-            _this_thread.threads = threads
+        numba.set_num_threads(threads)
         if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
             _pool_process = os.getpid()
             torch.set_num_threads(torch_threads)
