@@ -33,7 +33,7 @@ def toy_train(output, corpus=None, **changes):
     """About 6 steps an epoch, with dropout, two validations and several snapshots to average."""
     options = {"source": "en", "target": "zh", "max_steps": 20, "batch_tokens": 200, "eval_steps": 10}
     if "from_checkpoint" not in changes:
-        options |= {"preset": "tiny", "vocab_size": 400, "model_settings": MODEL}
+        options |= {"preset": "tiny", "vocab_size": 400, "model_settings": MODEL, "both_ways_share": 0.6}
     options |= {"use_cpu": True, "disable_tqdm": True} | changes
     corpus = demo_corpus(80, seed=0) if corpus is None else corpus
     return train(

@@ -2,11 +2,13 @@ import json
 import os
 import random
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
 from datasets import Dataset, concatenate_datasets
 from marian_checkpoints import WORDS, save_marian
+from toy_models import toy_model
 from training_runs import MODEL, history, same_weights, toy_train, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -14,6 +16,7 @@ from vanilla_transformer import UserError
 from vanilla_transformer.convert.run import convert
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.training import clock
+from vanilla_transformer.training.checkpoints import RUN_STATE, RunState
 from vanilla_transformer.training.output import OutputFolder
 from vanilla_transformer.training.trainer import TranslationTrainer
 from vanilla_transformer.training.validation import Validation
@@ -294,3 +297,30 @@ def test_an_imported_marian_model_is_fine_tuned_with_its_own_tokenizer(tmp_path,
     assert weights(tmp_path / "tuned").keys() == weights(tmp_path / "base").keys()
     for file in (tmp_path / "tuned").iterdir():
         assert os.fsencode(tmp_path) not in file.read_bytes(), file.name
+
+
+def test_only_the_first_share_of_a_run_goes_both_ways(tmp_path, monkeypatch):
+    steps, training_step = [], TranslationTrainer.training_step
+
+    def watched(trainer, model, batch, count):
+        steps.append("decoder_input_ids" in batch)
+        assert count == (batch["labels"] != -100).sum()
+        return training_step(trainer, model, batch, count)
+
+    monkeypatch.setattr(TranslationTrainer, "training_step", watched)
+    toy_train(tmp_path, max_steps=10, both_ways_share=0.35)
+    assert steps == [True] * 4 + [False] * 6
+
+
+def test_both_ways_is_refused_with_two_vocabularies(unbroken, tmp_path):
+    for part in (toy_model(vocab_size=400, target_vocab_size=400), AutoTokenizer.from_pretrained(unbroken)):
+        part.save_pretrained(tmp_path / "base")
+    with pytest.raises(UserError, match="one vocabulary"):
+        toy_train(tmp_path / "tuned", from_checkpoint=tmp_path / "base", both_ways_share=0.5)
+
+
+def test_a_plan_saved_by_release_0_1_trains_one_way(unbroken, tmp_path):
+    saved = torch.load(unbroken / "checkpoint-10" / RUN_STATE)
+    assert saved["plan"].pop("both_ways_share")
+    torch.save(saved, tmp_path / RUN_STATE)
+    assert asdict(RunState.load(tmp_path).plan) == saved["plan"] | {"both_ways_share": 0}

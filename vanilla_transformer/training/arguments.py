@@ -52,7 +52,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "a number above 0, up to 1": (lambda value: 0 < value <= 1, "decay_share warmup_share"),
     "a number from 0 to below 1": (
         lambda value: 0 <= value < 1,
-        "dropout label_smoothing adam_beta1 adam_beta2",
+        "dropout label_smoothing both_ways_share adam_beta1 adam_beta2",
     ),
     "a number from 0 up": (
         lambda value: value >= 0,

@@ -1,17 +1,19 @@
-"""Padded tensors straight from Arrow, without a Python list in between."""
+"""The batches that the model trains on."""
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
-from torch import Tensor
+from torch import Tensor, nn
 
-IGNORED_LABEL = -100
+from vanilla_transformer.model.loss import IGNORED
 
 
 class PaddedPairs(torch.utils.data.Dataset):
-    """An encoded corpus that a DataLoader reads a whole batch at a time."""
+    """An encoded corpus that a DataLoader reads a whole batch at a time, straight from Arrow."""
 
     def __init__(self, encoded: Dataset, pad_token_id: int) -> None:
         self.encoded = encoded.with_format("arrow")
@@ -23,8 +25,28 @@ class PaddedPairs(torch.utils.data.Dataset):
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
         table = self.encoded[indices]
         input_ids, attention_mask = _pad(table["input_ids"], self.pad_token_id)
-        labels, _ = _pad(table["labels"], IGNORED_LABEL)
+        labels, _ = _pad(table["labels"], IGNORED)
         return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+
+
+def both_ways(batch: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Every second pair is turned round (after Ding et al. 2021), so both stacks learn from both languages.
+
+    A turned pair's output starts from the end token, which tells the model the direction.
+    """
+    sides = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED), batch["labels"]
+    width = max(side.shape[1] for side in sides)
+    sources, targets = (nn.functional.pad(side, (0, width - side.shape[1]), value=IGNORED) for side in sides)
+    turned = torch.arange(len(sources), device=sources.device)[:, None] % 2 == 1
+    sources, labels = targets.where(turned, sources), sources.where(turned, targets)
+    decoder_input_ids = model.prepare_decoder_input_ids_from_labels(labels)
+    decoder_input_ids[1::2, 0] = model.config.eos_token_id
+    return {
+        "input_ids": sources.masked_fill(sources == IGNORED, model.config.pad_token_id),
+        "attention_mask": (sources != IGNORED).long(),
+        "decoder_input_ids": decoder_input_ids,
+        "labels": labels,
+    }
 
 
 def _pad(sentences: pa.ChunkedArray, filler: int) -> tuple[Tensor, Tensor]:

@@ -87,6 +87,11 @@ def prepare(
             recipes.make_plan(request.recipe, work, steps_per_epoch, validation.tokens, given)
         )
 
+    if state.plan.both_ways_share and not recipes.can_go_both_ways(config):
+        raise UserError(
+            "both_ways_share needs one vocabulary for both languages, and a start token that is not the "
+            "end token: leave it at 0."
+        )
     validation.shrink_to(state.plan.validation_tokens)
     overlap = count_overlap(pairs, validation_pairs)
     _report_validation(len(validation), len(validation_pairs), overlap)

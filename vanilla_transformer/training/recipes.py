@@ -48,6 +48,7 @@ class Plan:
     max_grad_norm: float  # 0 for no clipping
     dropout: float
     label_smoothing: float
+    both_ways_share: float = 0.0  # the first share of the run also translates from target to source
     precision: str  # of the matrix products; the weights stay in fp32
 
     batch_tokens: int  # on each side, on one device
@@ -205,6 +206,10 @@ def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]
             plan, learning_rate=plan.learning_rate / 5, weight_decay=0.0, dropout=work.config.dropout
         )
     return plan
+
+
+def can_go_both_ways(config: VanillaTransformerConfig) -> bool:
+    return config.target_vocab_size is None and config.decoder_start_token_id != config.eos_token_id
 
 
 def _dropout(epochs: float, tokens_per_parameter: float) -> float:

@@ -1,6 +1,7 @@
 """Seq2SeqTrainer with token batches, the plan's optimiser and schedule, and crash-proof checkpoints."""
 
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
 from vanilla_transformer.kernels.int16 import int16_products
-from vanilla_transformer.kernels.memory import keep_freed_memory
+from vanilla_transformer.kernels.memory import keeping_freed_memory
+from vanilla_transformer.training.batches import both_ways
 from vanilla_transformer.training.callbacks import Pace, Progress, SetEpoch
 from vanilla_transformer.training.checkpoints import list_checkpoints, seal
 from vanilla_transformer.training.clock import Clock
@@ -59,8 +61,6 @@ class TranslationTrainer(Seq2SeqTrainer):
 
     def fit(self, checkpoint: Path | None) -> dict[str, Any]:
         """Train to the end and leave the chosen weights in the model. Returns how that went."""
-        if self.args.device.type == "cpu":
-            keep_freed_memory()
         if self.clock.budget < math.inf:  # the first search may compile: not at the end, when time is short
             self.run.validation.warm_up(self.model)
         self.args.eval_on_start &= checkpoint is None  # an unbroken run would not validate here
@@ -71,7 +71,7 @@ class TranslationTrainer(Seq2SeqTrainer):
         progress = Progress(self.schedule, hidden=self.args.disable_tqdm or not self.is_world_process_zero())
         self.add_callback(progress)
         try:
-            with progress.bar:
+            with progress.bar, keeping_freed_memory() if self.args.device.type == "cpu" else nullcontext():
                 if checkpoint and self.schedule.finished:  # killed after its very last step
                     self.state = TrainerState.load_from_json(checkpoint / HISTORY)
                 else:
@@ -120,6 +120,11 @@ class TranslationTrainer(Seq2SeqTrainer):
             generator=torch.Generator(),  # the global one is dropout's: a resumed epoch must not draw from it
         )
         return self.accelerator.prepare(loader)
+
+    def get_batch_samples(self, batches: Iterator[dict[str, Tensor]], *args: Any) -> Any:
+        if self.schedule.progress < self.plan.both_ways_share:  # here, before Trainer counts the labels
+            batches = (both_ways(batch, self.model) for batch in batches)
+        return super().get_batch_samples(batches, *args)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self.optimizer is None and self.plan.optimizer == "muon":
