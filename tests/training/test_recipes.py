@@ -62,6 +62,13 @@ def test_dropout_grows_with_the_epochs_and_falls_with_the_corpus():
     assert plan_for(WMT14, CLUSTER, 600)[1].dropout < long
 
 
+def test_only_a_corpus_that_is_seen_many_times_gets_both_directions_and_more_decay():
+    small, large = (plan_for(corpus, LAPTOP, 30)[1] for corpus in (MULTI30K, WMT14))
+    assert small.both_ways_share > large.both_ways_share == 0
+    assert small.weight_decay > large.weight_decay == 0.1
+    assert plan_for(MULTI30K, LAPTOP, 30, recipe="paper")[1].both_ways_share == 0
+
+
 @pytest.mark.parametrize("corpus", [(2, 9), (2000, 29_000), MULTI30K, WMT14])
 @pytest.mark.parametrize("machine", [LAPTOP, GPU, CLUSTER])
 @pytest.mark.parametrize("minutes", [None, 0.01, 15])

@@ -8,9 +8,9 @@ from vanilla_transformer.kernels import int16
 
 # Useful arithmetic a second in training. These are nominal, not measured on the spot, so that a command
 # plans the same run on a busy machine as on an idle one. The clock, not this guess, ends a timed run.
-CPU_THREAD_FLOPS = 75e9
+CPU_THREAD_FLOPS = 60e9
 CPU_THREAD_SCALING = 0.8  # n threads do the work of n ** 0.8
-CPU_PRECISION_GAIN = {"fp32": 1.0, "int16": 1.15, "bf16": 1.5}
+CPU_PRECISION_GAIN = {"fp32": 1.0, "int16": 1.3, "bf16": 1.5}
 GPU_FLOPS = 20e12
 
 

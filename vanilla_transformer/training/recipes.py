@@ -91,7 +91,11 @@ def choose_vocab_size(recipe: str, pairs: int, preset: str) -> int:
     if recipe == "paper":
         return 37_000
     _, largest = SIZES.get(preset, SIZES["base"])
-    return 64 * _clamp(45 * math.sqrt(pairs) / 64, 16, largest // 64)
+    return 64 * _clamp(60 * math.sqrt(pairs) / 64, 16, largest // 64)
+
+
+def can_go_both_ways(config: VanillaTransformerConfig) -> bool:
+    return config.target_vocab_size is None and config.decoder_start_token_id != config.eos_token_id
 
 
 def count_parameters(config: VanillaTransformerConfig) -> int:
@@ -160,7 +164,7 @@ def make_plan(
         given.setdefault("warmup_share", 1.0)
     if recipe == "paper":
         return replace(_paper(work.config, given.get("warmup_steps", 4000), shared), **given)
-    return replace(_default(work, steps, steps / steps_per_epoch, shared), **given)
+    return replace(_default(work, steps, steps / steps_per_epoch, shared, given), **given)
 
 
 def _paper(config: VanillaTransformerConfig, warmup_steps: int, shared: dict[str, Any]) -> Plan:
@@ -183,15 +187,19 @@ def _paper(config: VanillaTransformerConfig, warmup_steps: int, shared: dict[str
     )
 
 
-def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]) -> Plan:
+def _default(
+    work: Workload, steps: float, epochs: float, shared: dict[str, Any], given: dict[str, Any]
+) -> Plan:
     # Measured at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
     width = max(1, work.config.d_model / 128)
+    learning_rate = 0.004 / width
     plan = Plan(
         optimizer="muon",
-        learning_rate=0.004 / width,
-        weight_decay=0.1,
+        learning_rate=learning_rate,
+        weight_decay=_weight_decay(given.get("learning_rate", learning_rate), steps / epochs),
         max_grad_norm=1.0,
-        dropout=_dropout(epochs, work.corpus_tokens / count_parameters(work.config)),
+        dropout=_dropout(epochs, count_parameters(work.config) / work.corpus_tokens),
+        both_ways_share=round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2),  # it needs epochs to spare
         warmup_steps=math.ceil(min(100 * width, steps / 5)),
         warmup_share=0.2,
         decay_share=0.6,
@@ -203,20 +211,24 @@ def _default(work: Workload, steps: float, epochs: float, shared: dict[str, Any]
     )
     if work.fine_tuning:  # move gently, and do not decay what the checkpoint already knows
         return replace(
-            plan, learning_rate=plan.learning_rate / 5, weight_decay=0.0, dropout=work.config.dropout
+            plan,
+            learning_rate=plan.learning_rate / 5,
+            weight_decay=0.0,
+            dropout=work.config.dropout,
+            both_ways_share=0.0,
         )
     return plan
 
 
-def can_go_both_ways(config: VanillaTransformerConfig) -> bool:
-    return config.target_vocab_size is None and config.decoder_start_token_id != config.eos_token_id
-
-
-def _dropout(epochs: float, tokens_per_parameter: float) -> float:
+def _dropout(epochs: float, parameters_per_token: float) -> float:
     """Dropout slows learning, so it pays only over many epochs of a corpus that could be memorised."""
-    for_epochs = np.interp(epochs, [6, 20, 40], [0.1, 0.2, 0.3])
-    for_corpus = np.interp(tokens_per_parameter, [0.6, 2], [0.3, 0.1])
-    return round(float(min(for_epochs, for_corpus)), 2)
+    exposure = math.log(epochs * parameters_per_token)
+    return round(float(np.interp(exposure, np.log([40, 190, 800]), [0.1, 0.17, 0.3])), 2)
+
+
+def _weight_decay(learning_rate: float, steps_per_epoch: float) -> float:
+    """Weights forget in 1 / (rate * decay) steps. On a small corpus, about six epochs is best."""
+    return round(float(np.clip(1 / (learning_rate * 6 * steps_per_epoch), 0.1, 0.6)), 2)
 
 
 def _affordable_tokens(work: Workload) -> float:

@@ -1,0 +1,162 @@
+"""Trains and scores the runs behind every quality figure in the docs.
+
+    python scripts/reproduce_quality.py --multi30k multi30k --tatoeba cmn.txt
+
+`--multi30k` holds train, val and test2016 (.en and .de), and the same lowercased and tokenised in lc-tok/.
+Timed runs need the machine to themselves. Finished runs are kept, and so is the one score of their test set.
+"""
+
+import argparse
+import json
+import random
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common import machine, print_row
+from datasets import Dataset
+
+from vanilla_transformer import Translator, read_corpus, train
+from vanilla_transformer.data.preparation import count_overlap, hold_out
+from vanilla_transformer.training.output import HISTORY, SUMMARY
+from vanilla_transformer.translation.metrics import score_translations
+
+PAPER_DECODING: dict[str, Any] = {}
+# The record is scored with a beam of 5. Validation chooses among these and the paper's decoding.
+RECORD_DECODINGS = [{"num_beams": 5, "length_penalty": penalty} for penalty in (1.0, 1.5)]
+
+
+@dataclass
+class Experiment:
+    training: Dataset
+    validation: Dataset | None  # None leaves it to `train`
+    test: Dataset | None
+    options: dict[str, Any] = field(default_factory=dict)
+    languages: tuple[str, str] = ("en", "de")
+    tokenize: str | None = None
+    decodings: list[dict[str, Any]] = field(default_factory=lambda: [PAPER_DECODING])
+
+
+def multi30k(folder: Path) -> list[Dataset]:
+    return [read_corpus(folder / part, "en", "de") for part in ("train", "val", "test2016")]
+
+
+def record(paths: argparse.Namespace, seed: int) -> Experiment:
+    options, decodings = {"max_minutes": 30, "seed": seed}, [PAPER_DECODING, *RECORD_DECODINGS]
+    return Experiment(*multi30k(paths.multi30k / "lc-tok"), options, tokenize="none", decodings=decodings)
+
+
+def subset(paths: argparse.Namespace) -> Experiment:
+    training, _, test = multi30k(paths.multi30k)
+    return Experiment(training.select(random.Random(0).sample(range(len(training)), 2000)), None, test)
+
+
+def base(paths: argparse.Namespace) -> Experiment:
+    training, validation, _ = multi30k(paths.multi30k)
+    options = {
+        "preset": "base",
+        "max_steps": 120,
+        "batch_tokens": 1200,
+        "eval_steps": 30,
+        "validation_tokens": 2000,
+    }
+    return Experiment(training, validation, None, options)
+
+
+def turned(pairs: Dataset) -> Dataset:
+    return Dataset.from_dict({"source": pairs["target"], "target": pairs["source"]})
+
+
+def tatoeba(paths: argparse.Namespace, into_english: bool) -> Experiment:
+    """Both directions are tested on the same pairs, neither side of which occurs in training."""
+    training, test = hold_out(read_corpus(paths.tatoeba), 1000, seed=1)
+    if count_overlap(training, test) or count_overlap(turned(training), turned(test)):
+        sys.exit(f"{paths.tatoeba} has too few sentences that occur only once.")
+    if into_english:
+        return Experiment(turned(training), None, turned(test), languages=("zh", "en"))
+    return Experiment(training, None, test, languages=("en", "zh"))
+
+
+EXPERIMENTS: dict[str, Callable[[argparse.Namespace], Experiment]] = {
+    "record-1": lambda paths: record(paths, seed=1),
+    "record-2": lambda paths: record(paths, seed=2),
+    "five-minutes": lambda paths: Experiment(*multi30k(paths.multi30k), {"max_minutes": 5}),
+    "subset": subset,
+    "en-zh": lambda paths: tatoeba(paths, into_english=False),
+    "zh-en": lambda paths: tatoeba(paths, into_english=True),
+    "base": base,
+}
+
+
+def score_test_set(experiment: Experiment, folder: Path) -> dict[str, Any]:
+    translator = Translator.from_pretrained(folder)
+
+    def score(pairs: Any, decoding: dict[str, Any]) -> dict[str, Any]:
+        translations = translator.translate(pairs["source"], split_sentences=False, **decoding)
+        return score_translations(translations, list(pairs["target"]), tokenize=experiment.tokenize)
+
+    decoding, tried = experiment.decodings[0], []
+    if len(experiment.decodings) > 1:
+        tried = [score(experiment.validation, decoding)["bleu"] for decoding in experiment.decodings]
+        decoding = experiment.decodings[tried.index(max(tried))]
+    return score(experiment.test, decoding) | {"decoding": decoding, "validation_bleu_by_decoding": tried}
+
+
+def report(name: str, experiment: Experiment, folder: Path) -> None:
+    def read(file: str) -> Any:
+        return json.loads((folder / file).read_text(encoding="utf-8"))
+
+    if not (folder / SUMMARY).exists():
+        source, target = experiment.languages
+        with redirect_stdout(sys.stderr):  # standard output is for the table
+            corpora = {"corpus": experiment.training, "validation": experiment.validation}
+            train(**corpora, source=source, target=target, output=folder, **experiment.options)
+    summary = read(SUMMARY)
+    seconds = summary["seconds"]
+    beside_steps = sum(seconds.get(work, 0) for work in ("preparation", "validation", "saving"))
+    cells = [name, f"{seconds['total'] / 60:.1f}", f"{summary['epochs']:.1f}", summary["ending"]]
+    cells += [
+        summary["target_tokens"] * summary["epochs"] / seconds["total"],
+        f"{beside_steps / seconds['total']:.0%}",
+    ]
+    if experiment.test is None:
+        history = [entry for entry in read(HISTORY)["log_history"] if "eval_bleu" in entry]
+        course = (f"step {e['step']}: loss {e['eval_loss']:.2f}, BLEU {e['eval_bleu']:.1f}" for e in history)
+        print_row([*cells, "", "", "; ".join(course)])
+        return
+    if not (folder / "test.json").exists():
+        (folder / "test.json").write_text(json.dumps(score_test_set(experiment, folder)), encoding="utf-8")
+    test = read("test.json")
+    notes = f"{test['decoding'] or 'default decoding'}, {test['bleu_signature']}".replace("|", "\\|")
+    print_row([*cells, f"{test['bleu']:.2f}", f"{test['chrf']:.2f}", notes])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--multi30k", type=Path, default=Path("multi30k"))
+    parser.add_argument("--tatoeba", type=Path, default=Path("cmn.txt"), help="English, a tab, Chinese")
+    parser.add_argument("--runs", nargs="+", choices=list(EXPERIMENTS), default=list(EXPERIMENTS))
+    parser.add_argument("--output", type=Path, default=Path("runs/quality"))
+    options = parser.parse_args()
+    print(machine())
+    columns = [
+        "Run",
+        "Minutes",
+        "Epochs",
+        "Ended by",
+        "Tokens a second",
+        "Outside steps",
+        "BLEU",
+        "chrF",
+        "Notes",
+    ]
+    print_row(columns, header=True)
+    for name in options.runs:
+        report(name, EXPERIMENTS[name](options), options.output / name)
+
+
+if __name__ == "__main__":
+    main()
