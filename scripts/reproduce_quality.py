@@ -58,9 +58,9 @@ def base(paths: argparse.Namespace) -> Experiment:
     training, validation, _ = multi30k(paths.multi30k)
     options = {
         "preset": "base",
-        "max_steps": 120,
+        "max_steps": 80,
         "batch_tokens": 1200,
-        "eval_steps": 30,
+        "eval_steps": 20,
         "validation_tokens": 2000,
     }
     return Experiment(training, validation, None, options)

@@ -159,7 +159,7 @@ def _four_lines(
     s1 = s2 = s3 = s0
     for _ in range(words):
         if fetch_ahead:
-            prefetch(panel + words * values_in_word(panel) * PANEL)
+            prefetch(panel + DEPTH * PANEL)
         s0, s1 = _add_products(s0, line[0], panel), _add_products(s1, line[steps[0]], panel)
         s2, s3 = _add_products(s2, line[2 * steps[0]], panel), _add_products(s3, line[3 * steps[0]], panel)
         line, panel = line + steps[1], panel + PANEL * values_in_word(panel)

@@ -83,7 +83,7 @@ class FusedLoss(torch.autograd.Function):
             del logits, gradient  # so that the next rows reuse their memory
             loss += x_loss
             x_gradient.copy_(for_x)
-            if bias_gradient is not None:
+            if bias_gradient is not None and for_bias is not None:
                 bias_gradient += for_bias
         ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient)
         return loss
