@@ -20,12 +20,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from benchmark_training import Batch, build, stepper, target_tokens
+from benchmark_training import Batch, build, encode_pairs, stepper, target_tokens
 from common import best, in_turn, machine, median_ratio, print_row
 from device_checks import CHECKS
 from torch.nn.utils.rnn import pad_sequence
 
-from vanilla_transformer import read_corpus
+from vanilla_transformer import VanillaTransformerConfig, read_corpus
 from vanilla_transformer.convert.ctranslate2 import save_ctranslate2
 from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.model.decoding import Decoding
@@ -47,8 +47,7 @@ class Bench:
         self.failures: list[str] = []
         corpus = read_corpus(options.corpus, options.source, options.target).to_dict()
         tokenizer = train_tokenizer(corpus["source"] + corpus["target"], VOCABULARY)
-        sides = (tokenizer(corpus[side])["input_ids"] for side in ("source", "target"))
-        self.pairs = [{"input_ids": source, "labels": target} for source, target in zip(*sides, strict=True)]
+        self.pairs = encode_pairs(corpus, tokenizer)
 
     def attempt(self, name: str, work: Callable[[], Any]) -> Any:
         """One failure should not cost the rest of the table."""
@@ -117,7 +116,9 @@ class Bench:
         rounds = [batches[start : start + steps] for start in range(0, len(batches), steps)]
         rate = self.compare(f"training {preset}, {tokens:,} tokens", makers, rounds)
         torch.compiler.reset()
-        return 6 * count_parameters(build("ours", preset, VOCABULARY).config) * rate
+        return (
+            6 * count_parameters(VanillaTransformerConfig.from_preset(preset, vocab_size=VOCABULARY)) * rate
+        )
 
     def matrix_rate(self) -> float:
         size = max(64, int(8192 * self.scale))

@@ -80,6 +80,11 @@ def stepper(model: Any, precision: str) -> Callable[[Batch], None]:
     return step
 
 
+def encode_pairs(corpus: Any, tokenizer: Any) -> Batch:
+    sides = (tokenizer(list(corpus[side]))["input_ids"] for side in ("source", "target"))
+    return [{"input_ids": source, "labels": target} for source, target in zip(*sides, strict=True)]
+
+
 def target_tokens(batches: list[Batch]) -> int:
     return sum(len(pair["labels"]) for batch in batches for pair in batch)
 
@@ -179,8 +184,7 @@ def main() -> None:
     options = parser.parse_args()
     corpus = read_corpus(options.corpus, options.source, options.target)
     tokenizer = learn_tokenizer(corpus, 8000)
-    sides = (tokenizer(list(corpus[side]))["input_ids"] for side in ("source", "target"))
-    pairs = [{"input_ids": source, "labels": target} for source, target in zip(*sides, strict=True)]
+    pairs = encode_pairs(corpus, tokenizer)
 
     print(machine())
     print_row(["Workload", "Precision", "Ours", "Marian at its best", "Ratio"], header=True)

@@ -1,6 +1,5 @@
 """Does a device compute what the CPU does? Each check raises AssertionError if not."""
 
-import copy
 import functools
 import sys
 import tempfile
@@ -80,7 +79,7 @@ def fixed_steps_equal_the_cpu(device: str) -> None:
     sources = [row[row != PAD].tolist() for row in seeded_batch("cpu")["input_ids"]]
     options = search_options(reference, max_extra_length=6)  # sentences end one by one, and some grow long
     prepare = as_cuda_graph if torch.device(device).type == "cuda" else lambda step: step
-    fixed = FixedDecoding(copy.deepcopy(reference).to(device), options.num_beams, prepare)
+    fixed = FixedDecoding(seeded_model(device), options.num_beams, prepare)
     assert_close(
         fixed.search(sources, options), Decoding(reference).search(sources, options), atol=1e-3, rtol=0
     )

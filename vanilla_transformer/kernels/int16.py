@@ -39,7 +39,7 @@ class Int16Products:
         self.bias = _zeros(self.outputs) if bias is None else dense(bias)
         self.weight_lines: list[Tensor] = []
 
-    def output(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def output(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x, (tokens, inputs) = dense(x), x.shape
         if inputs != self.inputs:
             raise ValueError(f"A layer with {self.inputs} inputs cannot take rows of {inputs} values.")
@@ -55,20 +55,20 @@ class Int16Products:
         arrays = (unrounded, *addresses(*x_lines, self.bias, out))
         sizes = tokens, inputs, self.outputs, shards
         launch(int16_passes.forward, sizes, self.rectify, self._weight_addresses(), arrays)
-        return out, (x_lines[1],)
+        return out, x_lines[1]
 
     def gradients(
-        self, gradient: Tensor, kept: tuple[Tensor, ...], so_far: Tensor | None = None
+        self, gradient: Tensor, kept: Tensor, so_far: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         gradient, tokens, inputs, outputs = dense(gradient), gradient.shape[0], self.inputs, self.outputs
         results = empty(tokens, inputs), empty(outputs, inputs) if so_far is None else so_far, empty(outputs)
         if not tokens:  # a product of no terms would write nothing
             return results[0], results[1].zero_() if so_far is None else so_far, results[2].zero_()
-        shards = kept[0].shape[0]
+        shards = kept.shape[0]
         lines = _room_for_lines(tokens, outputs, shards)
         sums = empty(shards, *stored_shape(outputs, -(-tokens // shards))[:2])
         shard_gradients = empty(shards - 1, outputs, inputs)
-        arrays = addresses(gradient, *lines, sums, shard_gradients, *kept, _zeros(inputs), *results)
+        arrays = addresses(gradient, *lines, sums, shard_gradients, kept, _zeros(inputs), *results)
         sizes = tokens, inputs, outputs, shards
         launch(
             int16_passes.backward, sizes, self.rectify, so_far is not None, self._weight_addresses(), arrays
@@ -96,19 +96,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool) -> Tensor:
         out, kept = Int16Products(weight, bias, rectify).output(x)
-        ctx.save_for_backward(
-            weight, *kept
-        )  # rounding the weight again is cheap, and keeping its lines is not
+        ctx.save_for_backward(weight, kept)  # the weight is rounded again, to save memory
         ctx.rectify = rectify
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *kept = ctx.saved_tensors
-        for_x, for_weight, for_bias = Int16Products(weight, None, ctx.rectify).gradients(
-            gradient, tuple(kept)
-        )
+        weight, kept = ctx.saved_tensors
+        for_x, for_weight, for_bias = Int16Products(weight, None, ctx.rectify).gradients(gradient, kept)
         return for_x, for_weight, for_bias if ctx.needs_input_grad[2] else None, None
 
 

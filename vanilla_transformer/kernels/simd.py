@@ -45,8 +45,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def parallel_kernel(function: Callable[..., Any]) -> Any:
-    """Each `prange` loop ends on all threads before the next begins."""
-    return kernel(function, parallel={"fusion": False})
+    return kernel(function, parallel=True)
 
 
 def routine(function: Callable[..., Any]) -> Any:

@@ -36,19 +36,19 @@ class Products:
         self.weight, self.bias = weight.to(self.dtype), bias
         self.trains_weight = weight.requires_grad
 
-    def output(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The layer's output, and what `gradients` needs to be kept."""
-        return nn.functional.linear(x, self.weight, self.bias), (x,)
+    def output(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's output, and `x` in the form that `gradients` takes."""
+        return nn.functional.linear(x, self.weight, self.bias), x
 
     def gradients(
-        self, gradient: Tensor, kept: tuple[Tensor, ...], so_far: Tensor | None
+        self, gradient: Tensor, kept: Tensor, so_far: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Those of the input, the weight (added to `so_far`) and the bias."""
         rounded, for_weight = gradient.to(self.dtype), None
         if so_far is not None and so_far.dtype == self.dtype:
-            for_weight = so_far.addmm_(rounded.T, *kept)
+            for_weight = so_far.addmm_(rounded.T, kept)
         elif self.trains_weight:
-            product = (rounded.T @ kept[0]).to(gradient.dtype)
+            product = (rounded.T @ kept).to(gradient.dtype)
             for_weight = product if so_far is None else so_far.add_(product)
         return rounded @ self.weight, for_weight, None if self.bias is None else gradient.sum(dim=0)
 

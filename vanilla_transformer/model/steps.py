@@ -11,6 +11,14 @@ from .scope import KeysAndValues, Layout, Scope
 from .shortcuts import input_device
 
 
+def number_hypotheses(sentences: Sequence[int]) -> list[tuple[int, int]]:
+    """Each row as (sentence, hypothesis), given its sentence. A sentence's rows lie together."""
+    places: list[tuple[int, int]] = []
+    for sentence in sentences:
+        places.append((sentence, places[-1][1] + 1 if places and places[-1][0] == sentence else 0))
+    return places
+
+
 class TorchSteps:
     """Implements `search.Steps` with the model's own layers."""
 
@@ -59,15 +67,11 @@ class TorchSteps:
 
     def _group_by_sentence(self, parents: list[int]) -> Layout:
         """Lay a sentence's hypotheses out as its query positions, so that they share one source."""
-        kept: list[int] = []
-        places: list[tuple[int, int]] = []  # (sentence, hypothesis)
-        for parent in parents:
-            if kept and kept[-1] == self.sentence_of_row[parent]:
-                places.append((len(kept) - 1, places[-1][1] + 1))
-            else:
-                kept.append(self.sentence_of_row[parent])
-                places.append((len(kept) - 1, 0))
-        self.sentence_of_row = [sentence for sentence, _ in places]
+        origins = [self.sentence_of_row[parent] for parent in parents]
+        kept = list(dict.fromkeys(origins))
+        renumbered = {sentence: index for index, sentence in enumerate(kept)}
+        self.sentence_of_row = [renumbered[sentence] for sentence in origins]
+        places = number_hypotheses(self.sentence_of_row)
         if len(kept) < len(self.source_real):  # finished sentences leave the batch
             index = self._indices(kept)
             self.sentences, self.source_real = self.sentences[index], self.source_real[index]

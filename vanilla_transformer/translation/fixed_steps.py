@@ -4,7 +4,7 @@ This has never run on a GPU, so only scripts/benchmark_gpu.py uses it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from vanilla_transformer.model.decoding import Decoding, Sentences
 from vanilla_transformer.model.scope import KeysAndValues, Layout, Scope
 from vanilla_transformer.model.search import Steps
-from vanilla_transformer.model.steps import TorchSteps
+from vanilla_transformer.model.steps import TorchSteps, number_hypotheses
 
 SHORTEST_BUCKET = 32  # tokens
 BUCKETS_KEPT = 64
@@ -127,7 +127,7 @@ class FixedSteps(TorchSteps):
             self._move(bucket, live)
             renumbered = {sentence: index for index, sentence in enumerate(live)}
             origins = [(renumbered[sentence], beam) for sentence, beam in origins]
-        self.places = _number_beams([sentence for sentence, _ in origins])
+        self.places = number_hypotheses([sentence for sentence, _ in origins])
         if max(beam for _, beam in self.places) >= self.beams:
             raise ValueError(f"These steps have room for {self.beams} beams: make them for more.")
         if self.position >= self.known_positions:
@@ -167,13 +167,6 @@ class FixedSteps(TorchSteps):
         self._enter(bucket)
         for target, source in zip(state(self.step), state(old), strict=True):
             _fill(target, source[kept])
-
-
-def _number_beams(sentences: Sequence[int]) -> list[tuple[int, int]]:
-    places: list[tuple[int, int]] = []
-    for sentence in sentences:
-        places.append((sentence, places[-1][1] + 1 if places and places[-1][0] == sentence else 0))
-    return places
 
 
 def _fill(buffer: Tensor, values: Tensor) -> None:
