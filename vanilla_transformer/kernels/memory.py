@@ -34,7 +34,7 @@ def empty(*shape: int) -> Tensor:
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """glibc hands it back to the system, and faulting it in again costs tiny an eighth of each step.
-    Huge pages save another tenth. Both apply to the whole process, until the end of this block.
+    This keeps it, in huge pages, for the whole process until the end of the block.
     """
     if platform.libc_ver()[0] != "glibc":
         yield

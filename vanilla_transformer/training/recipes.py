@@ -227,7 +227,7 @@ def _dropout(epochs: float, parameters_per_token: float) -> float:
 
 
 def _weight_decay(learning_rate: float, steps_per_epoch: float) -> float:
-    """Weights forget in 1 / (rate * decay) steps. On a small corpus, about six epochs is best."""
+    """Weights forget in 1 / (rate * decay) steps. Six epochs is near the best that was tried."""
     return round(float(np.clip(1 / (learning_rate * 6 * steps_per_epoch), 0.1, 0.6)), 2)
 
 
