@@ -30,7 +30,7 @@ from vanilla_transformer.convert.ctranslate2 import save_ctranslate2
 from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.model.decoding import Decoding
 from vanilla_transformer.model.generation import search_options
-from vanilla_transformer.training.recipes import count_parameters
+from vanilla_transformer.training.plan.recipes import count_parameters
 from vanilla_transformer.translation.fixed_steps import FixedDecoding, as_cuda_graph
 
 VOCABULARY, BEAMS, ROUNDS = 37_000, 4, 3

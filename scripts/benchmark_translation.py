@@ -35,10 +35,10 @@ from vanilla_transformer import (
     VanillaTransformerForConditionalGeneration,
     read_corpus,
 )
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, vocabularies
 from vanilla_transformer.convert.marian import to_marian
 from vanilla_transformer.data.tokenizer import train_tokenizer
-from vanilla_transformer.translation.checkpoint import load_checkpoint
 from vanilla_transformer.translation.metrics import score_translations
 
 FORCED_LENGTH = 28

@@ -21,7 +21,7 @@ from datasets import Dataset
 
 from vanilla_transformer import Translator, read_corpus, train
 from vanilla_transformer.data.preparation import count_overlap, hold_out
-from vanilla_transformer.training.output import HISTORY, SUMMARY
+from vanilla_transformer.training.results.output import HISTORY, SUMMARY
 from vanilla_transformer.translation.metrics import score_translations
 
 PAPER_DECODING: dict[str, Any] = {}

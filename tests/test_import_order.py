@@ -10,8 +10,11 @@ import vanilla_transformer
 
 ORDER = [
     "errors",
+    "files",
+    "text",
     "model",
     "kernels",
+    "checkpoints",
     "data",
     "translation",
     "convert",

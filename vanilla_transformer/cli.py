@@ -88,7 +88,7 @@ def inspect(**options: Any) -> None:
 
 
 def average(**options: Any) -> None:
-    from vanilla_transformer.training.averaging import average_checkpoints
+    from vanilla_transformer.training.results.averaging import average_checkpoints
 
     average_checkpoints(**options)
     print(f"Wrote {options['output']}")
@@ -207,7 +207,7 @@ def trainer_arguments() -> argparse.ArgumentParser:
     """The plan's and Trainer's fields with their types, but no defaults: those are the recipe's to choose."""
     from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
-    from vanilla_transformer.training.recipes import Plan
+    from vanilla_transformer.training.plan.recipes import Plan
 
     parser = HfArgumentParser([Plan, Seq2SeqTrainingArguments], add_help=False, conflict_handler="resolve")
     for action in parser._actions:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vanilla_transformer import UserError
-from vanilla_transformer.data.decoding import BLOCK_BYTES, arriving_lines
+from vanilla_transformer.text.lines import BLOCK_BYTES, arriving_lines
 
 LINES = ["Der Bär läuft über die Straße.", "", "  Größere Häuser für müde Gäste – schön!"]
 

@@ -6,7 +6,7 @@ import torch
 from training_runs import weights
 
 from vanilla_transformer import UserError, average_checkpoints
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 
 
 def test_the_average_is_the_mean_and_overwrites_nothing(unbroken, tmp_path):

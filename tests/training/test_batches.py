@@ -1,7 +1,7 @@
 from datasets import Dataset, concatenate_datasets
 from toy_models import padded, toy_model
 
-from vanilla_transformer.training.batches import PaddedPairs, both_ways
+from vanilla_transformer.training.loop.collating import PaddedPairs, both_ways
 
 
 def test_rows_from_several_chunks_are_padded_in_the_order_asked():

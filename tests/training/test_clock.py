@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vanilla_transformer.training import clock
+from vanilla_transformer.training.loop import clock
 
 
 def test_a_resumed_run_gets_the_share_of_its_time_that_was_left(monkeypatch):

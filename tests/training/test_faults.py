@@ -8,14 +8,14 @@ import torch
 from training_runs import before_call, history, run_processes, same_weights, toy_train, weights
 
 from vanilla_transformer import UserError
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.data.demo import demo_corpus
-from vanilla_transformer.training import clock
-from vanilla_transformer.training.checkpoints import last_whole_checkpoint, list_checkpoints, seal
-from vanilla_transformer.training.output import OutputFolder
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.training.loop import clock
+from vanilla_transformer.training.results.output import OutputFolder
+from vanilla_transformer.training.results.resuming import last_whole_checkpoint, list_checkpoints, seal
 
 TRAINING = "vanilla_transformer.training"
-STEP = f"{TRAINING}.trainer.TranslationTrainer.training_step"
+STEP = f"{TRAINING}.loop.trainer.TranslationTrainer.training_step"
 
 
 def checkpoint_names(folder):
@@ -28,7 +28,7 @@ def checkpoint_names(folder):
         (STEP, 3, 4, None),  # before the first checkpoint
         (STEP, 18, 4, 16),  # past the first epoch, with a best model and an average to restore
         ("transformers.Trainer._save_rng_state", 3, 4, 8),  # halfway through a save
-        (f"{TRAINING}.output.OutputFolder.discard", 5, 3, 6),  # while old checkpoints are cleared
+        (f"{TRAINING}.results.output.OutputFolder.discard", 5, 3, 6),  # while old checkpoints are cleared
         (f"{TRAINING}.run.write_card", 1, 4, 20),  # while the final model is written
         ("pathlib.Path.replace", 6, 4, None),  # while it moves into place
     ],
@@ -139,8 +139,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unfinished, unbroken, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(clock, "SAVE_INTERVAL_SECONDS", 0)
-        before_call(patch.setattr, f"{TRAINING}.trainer.save_model", 1, fill_disk)
-        before_call(patch.setattr, f"{TRAINING}.output.OutputFolder.release", 1, make_room)
+        before_call(patch.setattr, f"{TRAINING}.loop.trainer.save_model", 1, fill_disk)
+        before_call(patch.setattr, f"{TRAINING}.results.output.OutputFolder.release", 1, make_room)
         with pytest.raises(UserError, match=f"os error {errno.EFBIG}.*disk space"):
             toy_train(unfinished)
     assert last_whole_checkpoint(unfinished).name == "checkpoint-13"

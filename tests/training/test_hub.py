@@ -8,7 +8,7 @@ from training_runs import MODEL, toy_train
 
 from vanilla_transformer import UserError
 from vanilla_transformer.data.demo import demo_corpus
-from vanilla_transformer.training import hub
+from vanilla_transformer.training.results import uploading
 
 TRAIN_THEN_RUN_THE_CARD = """
 import sys
@@ -59,14 +59,14 @@ def test_an_unreachable_hub_is_found_before_training(tmp_path):
 
 
 def test_a_failed_upload_is_repeated_without_training(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(hub, "create_repository", lambda *_: "your-name/model")
+    monkeypatch.setattr(uploading, "create_repository", lambda *_: "your-name/model")
     with pytest.raises(UserError, match="is saved in"):
         toy_train(tmp_path, max_steps=2, push_to_hub=True)
     assert (tmp_path / "config.json").exists()
     assert "Schedule" in capsys.readouterr().out
 
     uploads = []
-    monkeypatch.setattr(hub, "upload", lambda folder, files, *_: uploads.append(files))
+    monkeypatch.setattr(uploading, "upload", lambda folder, files, *_: uploads.append(files))
     toy_train(tmp_path, max_steps=2, push_to_hub=True)
     assert "Schedule" not in capsys.readouterr().out
     assert uploads == [sorted(file.name for file in tmp_path.iterdir())]

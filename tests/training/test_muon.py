@@ -4,7 +4,7 @@ import pytest
 import torch
 from toy_models import toy_model
 
-from vanilla_transformer.training.muon import Muon, orthogonalize
+from vanilla_transformer.training.loop.muon import Muon, orthogonalize
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

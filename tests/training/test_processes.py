@@ -9,7 +9,7 @@ from training_runs import history, run_processes, same_weights, toy_train, weigh
 
 from vanilla_transformer.data.demo import demo_corpus
 
-STEP = "vanilla_transformer.training.trainer.TranslationTrainer.training_step"
+STEP = "vanilla_transformer.training.loop.trainer.TranslationTrainer.training_step"
 
 
 def summary_of(folder):

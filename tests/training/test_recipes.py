@@ -3,8 +3,8 @@ import math
 import pytest
 
 from vanilla_transformer import VanillaTransformerConfig, VanillaTransformerForConditionalGeneration
-from vanilla_transformer.training import recipes
-from vanilla_transformer.training.machine import Machine
+from vanilla_transformer.training.plan import recipes
+from vanilla_transformer.training.plan.machine import Machine
 
 LAPTOP, GPU, CLUSTER = Machine(130e9), Machine(20e12, precision="bf16"), Machine(160e12, 8, precision="bf16")
 MULTI30K, WMT14 = (29_000, 420_000), (4_500_000, 130_000_000)  # pairs and target tokens

@@ -13,14 +13,14 @@ from training_runs import MODEL, history, same_weights, toy_train, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import UserError
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.convert.run import convert
 from vanilla_transformer.data.demo import demo_corpus
-from vanilla_transformer.training import clock
-from vanilla_transformer.training.checkpoints import RUN_STATE, RunState
-from vanilla_transformer.training.output import OutputFolder
-from vanilla_transformer.training.trainer import TranslationTrainer
-from vanilla_transformer.training.validation import Validation
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.training.loop import clock
+from vanilla_transformer.training.loop.trainer import TranslationTrainer
+from vanilla_transformer.training.loop.validation import Validation
+from vanilla_transformer.training.results.output import OutputFolder
+from vanilla_transformer.training.results.resuming import RUN_STATE, RunState
 
 
 def test_the_output_is_a_stock_checkpoint(unbroken):

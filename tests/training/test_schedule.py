@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vanilla_transformer.training.schedule import NO_STEP_LIMIT, Schedule, has_plateaued
+from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT, Schedule, has_plateaued
 
 PLAN = SimpleNamespace(warmup_steps=10, warmup_share=0.2, decay_share=0.6)
 

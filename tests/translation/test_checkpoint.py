@@ -10,8 +10,8 @@ from toy_models import toy_model
 from transformers.utils import logging
 
 from vanilla_transformer import UserError
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.data.tokenizer import train_tokenizer
-from vanilla_transformer.translation.checkpoint import load_checkpoint
 
 FILES = [
     "config.json",

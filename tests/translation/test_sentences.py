@@ -3,8 +3,8 @@ import sentencex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vanilla_transformer.translation import sentences
-from vanilla_transformer.translation.sentences import split_text
+from vanilla_transformer.text import sentences
+from vanilla_transformer.text.sentences import split_text
 
 
 @pytest.mark.parametrize(

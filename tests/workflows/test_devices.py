@@ -15,7 +15,7 @@ from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.model import shortcuts
 from vanilla_transformer.model.decoding import Decoding
 from vanilla_transformer.model.generation import search_options
-from vanilla_transformer.training.muon import Muon
+from vanilla_transformer.training.loop.muon import Muon
 from vanilla_transformer.translation.fixed_steps import Bucket, FixedDecoding, FixedStep
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from vanilla_transformer.checkpoints.loading import load_checkpoint, quietly, read_settings
+from vanilla_transformer.checkpoints.publishing import check_destination, write_whole
 from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, vocabularies
-from vanilla_transformer.convert.destination import check_destination, write_whole
-from vanilla_transformer.convert.loading import load_marian
 from vanilla_transformer.convert.marian import from_marian, to_marian
+from vanilla_transformer.convert.marian_loading import load_marian
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
-from vanilla_transformer.translation.checkpoint import load_checkpoint, quietly, read_settings
 
 FORMATS = ("marian", "ctranslate2")
 

@@ -14,11 +14,11 @@ from datasets import Dataset, DatasetDict
 from datasets.data_files import FILES_TO_IGNORE
 
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
-from vanilla_transformer.data.decoding import uncompressed
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
 from vanilla_transformer.data.readers import delimited, documents, hub, localization, paired
 from vanilla_transformer.data.readers.columns import Pair, Request, matching_columns
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.lines import uncompressed
 
 logger = logging.getLogger(__name__)
 

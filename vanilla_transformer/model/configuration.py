@@ -100,6 +100,11 @@ class VanillaTransformerConfig(PreTrainedConfig):
     def output_vocab_size(self) -> int:
         return self.target_vocab_size or self.vocab_size
 
+    @property
+    def position_limit(self) -> int | None:
+        """The most tokens that a sentence may have. Sinusoids set no limit."""
+        return self.max_position_embeddings if self.learned_positions else None
+
     def check(self) -> None:
         """Raise ValueError for a bad field. The model calls this too, as assignments go unchecked."""
         self._require_positive("vocab_size", "d_model", "d_ff", "num_heads", "d_k", "d_v")

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.scope import causal_mask, padding_mask
 from vanilla_transformer.plots.trace import Trace, trace_sentence
-from vanilla_transformer.translation.checkpoint import load_checkpoint
 
 SIGNATURE = b'<meta name="generator" content="vanilla-transformer inspect">'
 SHOWN_PADDING = 3  # a lone sentence has none, so the page shows it as in a batch with a longer one

@@ -11,22 +11,22 @@ import torch
 import xxhash
 from transformers import PreTrainedModel, TrainingArguments
 
+from vanilla_transformer.checkpoints.cards import describe_origin, write_card
+from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.plots.figures import plot_training_curves
-from vanilla_transformer.training import hub
-from vanilla_transformer.training.arguments import build_arguments, gather_options, keeps_checkpoints
-from vanilla_transformer.training.card import describe_origin, write_card
-from vanilla_transformer.training.checkpoints import list_checkpoints
-from vanilla_transformer.training.clock import Clock
-from vanilla_transformer.training.corpora import Corpus, read_corpora
-from vanilla_transformer.training.output import CURVES, HISTORY, SUMMARY, OutputFolder
-from vanilla_transformer.training.preparation import Prepared, prepare
+from vanilla_transformer.training.loop.clock import Clock
+from vanilla_transformer.training.loop.prepared import Prepared, prepare
+from vanilla_transformer.training.loop.trainer import TranslationTrainer
+from vanilla_transformer.training.plan.arguments import build_arguments, gather_options, keeps_checkpoints
+from vanilla_transformer.training.plan.request import Request
+from vanilla_transformer.training.plan.splits import Corpus, read_corpora
 from vanilla_transformer.training.processes import on_main_process, say
-from vanilla_transformer.training.request import Request
-from vanilla_transformer.training.saving import save_model
-from vanilla_transformer.training.trainer import TranslationTrainer
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.training.results import uploading
+from vanilla_transformer.training.results.output import CURVES, HISTORY, SUMMARY, OutputFolder
+from vanilla_transformer.training.results.resuming import list_checkpoints
 
 
 def train(
@@ -87,7 +87,9 @@ def train(
     try:
         on_main_process(lambda: folder.claim(settings, overwrite))
         hub_id = (
-            on_main_process(lambda: hub.create_repository(folder.path, arguments)) if push_to_hub else None
+            on_main_process(lambda: uploading.create_repository(folder.path, arguments))
+            if push_to_hub
+            else None
         )
         if not on_main_process(lambda: folder.has_final_model):
             checkpoint = on_main_process(folder.checkpoint_to_resume)
@@ -143,7 +145,7 @@ def _deliver(
     summary = json.loads((folder.path / SUMMARY).read_text(encoding="utf-8"))
     diverged = summary["ending"] == "diverged"
     if hub_id and not diverged:
-        hub.upload(folder.path, files, hub_id, arguments)
+        uploading.upload(folder.path, files, hub_id, arguments)
     if not keeps_checkpoints(request.options):
         folder.discard(list_checkpoints(folder.path))
     folder.release(finished=True)

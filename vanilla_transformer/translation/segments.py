@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.sentences import split_text
 from vanilla_transformer.translation.codec import LANGUAGE_TAG, Codec
-from vanilla_transformer.translation.sentences import split_text
 
 MAX_TOKENS = 2048  # in one segment, far above any real sentence
 MAX_CHARACTERS = 32 * MAX_TOKENS  # so that an enormous one is refused without tokenizing all of it

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
-from vanilla_transformer.data.decoding import BLOCK_BYTES
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.lines import BLOCK_BYTES
 
 File = str | os.PathLike[str] | IO[Any]
 

@@ -11,13 +11,13 @@ import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.data.decoding import arriving_lines
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.generation import search_options
 from vanilla_transformer.model.search import Hypothesis, SearchOptions
 from vanilla_transformer.model.shortcuts import Wiring
+from vanilla_transformer.text.lines import arriving_lines
 from vanilla_transformer.translation import streams
-from vanilla_transformer.translation.checkpoint import load_checkpoint
 from vanilla_transformer.translation.codec import make_codec
 from vanilla_transformer.translation.engine import PRECISIONS, Engine
 from vanilla_transformer.translation.generating import search_with_generate

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from vanilla_transformer.data.languages import language_probabilities, language_tag, same_language
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.languages import language_probabilities, language_tag, same_language
 
 Pair = tuple[str, str]
 

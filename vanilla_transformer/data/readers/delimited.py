@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from vanilla_transformer.data.decoding import read_lines
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, Pair, Request
 from vanilla_transformer.data.readers.tables import Row, table_pairs
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.lines import read_lines
 
 SEPARATORS = "\t;,|"  # the rarer one in ordinary text wins a tie
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')

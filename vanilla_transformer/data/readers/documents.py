@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from vanilla_transformer.data.decoding import read_lines
 from vanilla_transformer.data.pairs import BATCH_PAIRS
 from vanilla_transformer.data.readers.columns import Pair, Request, cell_text, record_pairs
 from vanilla_transformer.data.readers.hub import split_names
 from vanilla_transformer.data.readers.tables import Row, find_header, table_pairs
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.lines import read_lines
 
 JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # a number stays as it was written
 

@@ -9,8 +9,6 @@ from typing import Any
 from babel.messages.pofile import PoFileError, read_po
 from lxml import etree
 
-from vanilla_transformer.data.decoding import read_lines
-from vanilla_transformer.data.languages import language_tag, same_language
 from vanilla_transformer.data.readers.columns import (
     SAMPLE_ROWS,
     Pair,
@@ -19,6 +17,8 @@ from vanilla_transformer.data.readers.columns import (
     matching_columns,
 )
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.languages import language_tag, same_language
+from vanilla_transformer.text.lines import read_lines
 
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 # These hold the formatting codes of the original document, not its text. <hi> holds text.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from vanilla_transformer.data.decoding import read_lines, uncompressed
 from vanilla_transformer.data.readers.columns import Pair, Request, choose_columns
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.lines import read_lines, uncompressed
 
 
 def files_with_prefix(prefix: Path) -> dict[str, Path]:

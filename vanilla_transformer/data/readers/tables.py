@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from vanilla_transformer.data.languages import language_tag
 from vanilla_transformer.data.readers.columns import (
     SAMPLE_ROWS,
     Pair,
@@ -18,6 +17,7 @@ from vanilla_transformer.data.readers.columns import (
     role_columns,
 )
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.languages import language_tag
 
 Row = list[str]
 

@@ -8,20 +8,20 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.data.batching import TokenBatchSampler
 from vanilla_transformer.data.preparation import count_overlap, encode_corpus, learn_tokenizer
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
-from vanilla_transformer.training import recipes
-from vanilla_transformer.training.arguments import planned_options
-from vanilla_transformer.training.batches import PaddedPairs
-from vanilla_transformer.training.checkpoints import RunState
-from vanilla_transformer.training.machine import Machine
+from vanilla_transformer.training.loop.collating import PaddedPairs
+from vanilla_transformer.training.loop.validation import Validation
+from vanilla_transformer.training.plan import recipes
+from vanilla_transformer.training.plan.arguments import planned_options
+from vanilla_transformer.training.plan.machine import Machine
+from vanilla_transformer.training.plan.request import Request
 from vanilla_transformer.training.processes import say
-from vanilla_transformer.training.request import Request
-from vanilla_transformer.training.validation import Validation
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.training.results.resuming import RunState
 
 
 @dataclass

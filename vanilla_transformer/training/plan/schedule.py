@@ -7,7 +7,7 @@ and the rate follows that number, so the rate has decayed whichever of them ends
 import math
 from dataclasses import dataclass
 
-from vanilla_transformer.training.recipes import Plan
+from vanilla_transformer.training.plan.recipes import Plan
 
 NO_STEP_LIMIT = 10**9
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from vanilla_transformer.checkpoints.cards import write_average_card
+from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.training.card import write_average_card
-from vanilla_transformer.training.output import OutputFolder
-from vanilla_transformer.training.saving import save_model
-from vanilla_transformer.training.selection import WeightAverage
-from vanilla_transformer.translation.checkpoint import load_checkpoint
+from vanilla_transformer.training.results.output import OutputFolder
+from vanilla_transformer.training.results.selection import WeightAverage
 
 # Checkpoints may differ in these and still compute the same function of their weights.
 INCIDENTAL_FIELDS = {

@@ -6,8 +6,8 @@ from typing import Any
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
-from vanilla_transformer.training.arguments import INCIDENTAL
-from vanilla_transformer.training.recipes import RECIPES
+from vanilla_transformer.training.plan.arguments import INCIDENTAL
+from vanilla_transformer.training.plan.recipes import RECIPES
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
-from vanilla_transformer.training.machine import Machine
+from vanilla_transformer.training.plan.machine import Machine
 
 RECIPES = ("default", "paper")
 CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16", "int16")}

@@ -13,8 +13,8 @@ from transformers.integrations import get_reporting_integration_callbacks, is_te
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
-from vanilla_transformer.training.recipes import CHOICES, PLAN_FIELDS, Plan
-from vanilla_transformer.training.schedule import NO_STEP_LIMIT
+from vanilla_transformer.training.plan.recipes import CHOICES, PLAN_FIELDS, Plan
+from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT
 
 TRAINER_FIELDS = frozenset(field.name for field in fields(Seq2SeqTrainingArguments) if field.init)
 CONFIG_FIELDS = frozenset(field.name for field in fields(VanillaTransformerConfig))

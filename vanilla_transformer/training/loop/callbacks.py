@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from vanilla_transformer.data.batching import TokenBatchSampler
-from vanilla_transformer.training.checkpoints import RunState
-from vanilla_transformer.training.clock import Clock
+from vanilla_transformer.training.loop.clock import Clock
+from vanilla_transformer.training.plan.schedule import Schedule, has_plateaued
 from vanilla_transformer.training.processes import say
-from vanilla_transformer.training.schedule import Schedule, has_plateaued
+from vanilla_transformer.training.results.resuming import RunState
 
 
 class Pace(TrainerCallback):

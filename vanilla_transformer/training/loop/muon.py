@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vanilla_transformer.training.machine import has_fast_bf16
+from vanilla_transformer.training.plan.machine import has_fast_bf16
 
 MOMENTUM = 0.95
 ADAMW_UPDATE_RMS = 0.2  # updates are scaled to AdamW's usual size, so that one learning rate serves both

@@ -11,7 +11,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.training.recipes import MAX_VALIDATION_PAIRS
+from vanilla_transformer.training.plan.recipes import MAX_VALIDATION_PAIRS
 from vanilla_transformer.translation.engine import Engine
 from vanilla_transformer.translation.metrics import score_translations
 from vanilla_transformer.translation.translator import Translator

@@ -15,9 +15,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vanilla_transformer.convert.destination import MODEL_FILES
+from vanilla_transformer.checkpoints.publishing import MODEL_FILES
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.training.checkpoints import last_whole_checkpoint, list_checkpoints
+from vanilla_transformer.training.results.resuming import last_whole_checkpoint, list_checkpoints
 
 SUMMARY, HISTORY, CURVES = "training_summary.json", "trainer_state.json", "training_curves.png"
 

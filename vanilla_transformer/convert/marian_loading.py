@@ -13,7 +13,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from vanilla_transformer.translation.checkpoint import check_weights, reading
+from vanilla_transformer.checkpoints.loading import check_weights, reading
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "source.spm")
 

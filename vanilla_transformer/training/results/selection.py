@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vanilla_transformer.training.recipes import Plan
+from vanilla_transformer.training.plan.recipes import Plan
 
 Scores = dict[str, Any]
 

@@ -19,19 +19,19 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
+from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.kernels.int16 import int16_products
 from vanilla_transformer.kernels.memory import keeping_freed_memory
-from vanilla_transformer.training.batches import both_ways
-from vanilla_transformer.training.callbacks import Pace, Progress, SetEpoch
-from vanilla_transformer.training.checkpoints import list_checkpoints, seal
-from vanilla_transformer.training.clock import Clock
-from vanilla_transformer.training.muon import Muon
-from vanilla_transformer.training.output import HISTORY, OutputFolder
-from vanilla_transformer.training.preparation import Prepared
+from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
+from vanilla_transformer.training.loop.clock import Clock
+from vanilla_transformer.training.loop.collating import both_ways
+from vanilla_transformer.training.loop.muon import Muon
+from vanilla_transformer.training.loop.prepared import Prepared
+from vanilla_transformer.training.loop.validation import Diverged
 from vanilla_transformer.training.processes import say
-from vanilla_transformer.training.saving import save_model
-from vanilla_transformer.training.selection import Scores, is_better
-from vanilla_transformer.training.validation import Diverged
+from vanilla_transformer.training.results.output import HISTORY, OutputFolder
+from vanilla_transformer.training.results.resuming import list_checkpoints, seal
+from vanilla_transformer.training.results.selection import Scores, is_better
 
 
 class TranslationTrainer(Seq2SeqTrainer):

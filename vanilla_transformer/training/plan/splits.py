@@ -8,7 +8,7 @@ from datasets import Dataset
 from vanilla_transformer.data.corpus import read_corpus
 from vanilla_transformer.data.preparation import hold_out
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.training.recipes import held_out_pairs
+from vanilla_transformer.training.plan.recipes import held_out_pairs
 
 Corpus: TypeAlias = str | os.PathLike[str] | Dataset
 

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints: whole, or not at all."""

@@ -1,0 +1,1 @@
+"""Doing it: batches, steps, the optimiser and validation."""

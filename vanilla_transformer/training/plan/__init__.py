@@ -1,0 +1,1 @@
+"""What a run will do: the user's request, and the recipe that fills in the rest."""
