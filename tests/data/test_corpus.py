@@ -191,6 +191,12 @@ def test_headers_titles_and_empty_rows(top, delimiter, save):
     assert pairs_in(path, "de", "en") == REVERSED
 
 
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(save):
+    pairs = [("a" * 200_000, "b"), *PAIRS]
+    assert pairs_in(save("c.csv", table([("en", "de"), *pairs]))) == pairs
+    assert csv.field_size_limit() == 2**17  # Python's default
+
+
 def test_a_csv_typed_with_spaces(save):
     assert pairs_in(save("c.csv", 'en, de\nHi., "Hallo, du."\nYes., Ja.\n')) == [
         ("Hi.", "Hallo, du."),

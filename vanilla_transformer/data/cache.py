@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +13,7 @@ import xxhash
 from tqdm.auto import tqdm
 
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.files import written_whole
 
 Findings = TypeVar("Findings")
 
@@ -24,14 +24,10 @@ def cached_file(kind: str, inputs: object, write: Callable[[Path], None]) -> Pat
     path = folder / f"{kind}-{xxhash.xxh3_128_hexdigest(ascii((inputs, _code_digest())).encode())}"
     if path.exists():
         return path
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            write(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with written_whole(path) as draft:
+            write(draft)
     except OSError as error:
         raise UserError(
             f"Cannot write to the cache in {folder} ({error.strerror or error}): "

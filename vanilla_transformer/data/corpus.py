@@ -2,7 +2,6 @@
 
 import logging
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,13 +15,14 @@ from datasets.data_files import FILES_TO_IGNORE
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
 from vanilla_transformer.data.readers import delimited, documents, hub, localization, paired
-from vanilla_transformer.data.readers.columns import Pair, Request, matching_columns
-from vanilla_transformer.errors import UserError
+from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, matching_columns
+from vanilla_transformer.errors import UserError, one_line
+from vanilla_transformer.text.hub_ids import is_hub_id
 from vanilla_transformer.text.lines import uncompressed
 
 logger = logging.getLogger(__name__)
 
-READERS: dict[str, Callable[[Path, Request], Iterator[Pair]]] = {
+READERS: dict[str, Callable[[Path, CorpusQuery], Iterator[Pair]]] = {
     **dict.fromkeys([".tsv", ".tab", ".txt"], delimited.read_tsv),
     ".csv": delimited.read_csv,
     **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], documents.read_workbook),
@@ -31,7 +31,6 @@ READERS: dict[str, Callable[[Path, Request], Iterator[Pair]]] = {
     **dict.fromkeys([".tmx", ".xml"], localization.read_tmx),
     ".po": localization.read_gettext,
 }
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 DAMAGED_FILE = (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
@@ -55,93 +54,89 @@ def read_corpus(
     """
     names = [None if name is None else str(name) for name in (source, target)]
     is_open = isinstance(path, Dataset | DatasetDict)
-    request = Request("the dataset" if is_open else str(path), names[0], names[1], encoding, split)
-    if not request.corpus:  # as from an unset shell variable; as a path, it would be the current folder
+    query = CorpusQuery("the dataset" if is_open else str(path), names[0], names[1], encoding, split)
+    if not query.corpus:  # as from an unset shell variable; as a path, it would be the current folder
         raise UserError("The corpus's name is empty: give a file, a folder, a prefix or a Hub id.")
-    if request.source and request.source == request.target:
-        raise UserError(f"The source and the target are both {request.source!r}: name two different columns.")
+    if query.source and query.source == query.target:
+        raise UserError(f"The source and the target are both {query.source!r}: name two different columns.")
     try:
-        corpus = hub.dataset_pairs(path, request) if is_open else _read(request)
+        corpus = hub.dataset_pairs(path, query) if is_open else _read(query)
     except OSError as error:
-        raise _unreadable(request, error) from error
-    for note in request.notes:
-        logger.warning(f"{request.corpus}: {note}")
+        raise _unreadable(query, error) from error
+    for note in query.notes:
+        logger.warning(f"{query.corpus}: {note}")
     if not len(corpus):
-        raise UserError(f"{request.corpus} holds no sentence pairs: check that it is the right corpus.")
+        raise UserError(f"{query.corpus} holds no sentence pairs: check that it is the right corpus.")
     return corpus
 
 
-def _read(request: Request) -> Dataset:
-    path = Path(request.corpus).expanduser()
+def _read(query: CorpusQuery) -> Dataset:
+    path = Path(query.corpus).expanduser()
     if path.is_file():
         plain = uncompressed(path)
         if plain.suffix.lower() not in READERS:
             for prefix in (path, plain.with_suffix("")):  # one of two paired files stands for both
-                if _has_both_sides(prefix, request):
-                    return _read_prefix(prefix, request)
-        return _read_files([path], request)
-    if _has_both_sides(path, request):
-        return _read_prefix(path, request)
+                if _has_both_sides(prefix, query):
+                    return _read_prefix(prefix, query)
+        return _read_files([path], query)
+    if _has_both_sides(path, query):
+        return _read_prefix(path, query)
     folder, _, config = str(path).rpartition(":")
     if path.is_dir():
-        return _read_folder(path, "", request)
+        return _read_folder(path, "", query)
     if folder and Path(folder).is_dir():
-        return _read_folder(Path(folder), config, request)
+        return _read_folder(Path(folder), config, query)
     if paired.files_with_prefix(path):
-        return _read_prefix(path, request)
+        return _read_prefix(path, query)
     # A mistyped file name is not sent to the Hub.
-    if (
-        HUB_ID.fullmatch(request.corpus)
-        and uncompressed(path).suffix.lower() not in READERS
-        and not path.parent.is_dir()
-    ):
-        return hub.read_hub(request)
+    if is_hub_id(query.corpus) and uncompressed(path).suffix.lower() not in READERS:
+        return hub.read_hub(query)
     raise UserError(
-        f"There is no corpus at {request.corpus}: give a file, a folder, the common prefix of two files "
+        f"There is no corpus at {query.corpus}: give a file, a folder, the common prefix of two files "
         "(train for train.en and train.de), or a Hub id (owner/name)."
     )
 
 
-def _has_both_sides(prefix: Path, request: Request) -> bool:
+def _has_both_sides(prefix: Path, query: CorpusQuery) -> bool:
     sides = list(paired.files_with_prefix(prefix))
-    return all(name and matching_columns(name, sides) for name in (request.source, request.target))
+    return all(name and matching_columns(name, sides) for name in (query.source, query.target))
 
 
-def _read_prefix(prefix: Path, request: Request) -> Dataset:
-    request = replace(request, corpus=str(prefix))
-    source_file, target_file = paired.choose_files(paired.files_with_prefix(prefix), request)
+def _read_prefix(prefix: Path, query: CorpusQuery) -> Dataset:
+    query = replace(query, corpus=str(prefix))
+    source_file, target_file = paired.choose_files(paired.files_with_prefix(prefix), query)
     return _store(
-        [source_file, target_file], request, paired.read_paired(source_file, target_file, request.encoding)
+        [source_file, target_file], query, paired.read_paired(source_file, target_file, query.encoding)
     )
 
 
-def _read_folder(folder: Path, config: str, request: Request) -> Dataset:
+def _read_folder(folder: Path, config: str, query: CorpusQuery) -> Dataset:
     if hub.is_saved_dataset(folder):
-        return hub.read_saved_dataset(folder, request)
-    for name in hub.split_names(request.split):
-        if _has_both_sides(folder / name, request):
-            return _read_prefix(folder / name, request)
+        return hub.read_saved_dataset(folder, query)
+    for name in hub.split_names(query.split):
+        if _has_both_sides(folder / name, query):
+            return _read_prefix(folder / name, query)
     # Our readers rather than those of `datasets`, which guess types and cache by modification time.
-    files = hub.data_files(folder, config, request)
+    files = hub.data_files(folder, config, query)
     kinds = {
         uncompressed(file).suffix.lower() for file in folder.iterdir() if file.name not in FILES_TO_IGNORE
     }
     if len(kinds & READERS.keys()) > 1 and not (folder / "README.md").exists():  # a card lists its files
         mixed = ", ".join(sorted(kinds & READERS.keys()))
         raise UserError(f"{folder} mixes formats ({mixed}), of which only one would be read: name a file.")
-    return _read_files(files, request)
+    return _read_files(files, query)
 
 
-def _read_files(files: list[Path], request: Request) -> Dataset:
+def _read_files(files: list[Path], query: CorpusQuery) -> Dataset:
     def pairs() -> Iterator[Pair]:
         for file in files:
             suffix = uncompressed(file).suffix.lower()
-            yield from READERS.get(suffix, delimited.read_tsv)(file, replace(request, corpus=str(file)))
+            yield from READERS.get(suffix, delimited.read_tsv)(file, replace(query, corpus=str(file)))
 
-    return _store(files, request, pairs())
+    return _store(files, query, pairs())
 
 
-def _store(files: list[Path], request: Request, pairs: Iterator[Pair]) -> Dataset:
+def _store(files: list[Path], query: CorpusQuery, pairs: Iterator[Pair]) -> Dataset:
     """Write `pairs` to the cache, unless files with the same bytes were read in the same way before."""
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -154,15 +149,15 @@ def _store(files: list[Path], request: Request, pairs: Iterator[Pair]) -> Datase
         except UserError:
             raise
         except DAMAGED_FILE as error:
-            raise _unreadable(request, error) from error
+            raise _unreadable(query, error) from error
 
-    inputs = ([(file.suffixes, file_digest(file)) for file in files], replace(request, corpus=""))
-    corpus, request.notes[:] = cached_dataset("pairs", inputs, PAIRS, batches(), request.notes)
+    inputs = ([(file.suffixes, file_digest(file)) for file in files], replace(query, corpus=""))
+    corpus, query.notes[:] = cached_dataset("pairs", inputs, PAIRS, batches(), query.notes)
     return corpus
 
 
-def _unreadable(request: Request, error: Exception) -> UserError:
-    cause = " ".join(str(error).split())[:200]
+def _unreadable(query: CorpusQuery, error: Exception) -> UserError:
+    cause = one_line(error)[:200]
     return UserError(
-        f"Cannot read {request.corpus} ({cause}): check that it is whole, readable and of that format."
+        f"Cannot read {query.corpus} ({cause}): check that it is whole, readable and of that format."
     )

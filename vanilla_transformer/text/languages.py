@@ -2,9 +2,7 @@
 
 import functools
 import re
-
-import babel
-from py3langid.langid import MODEL_FILE, LanguageIdentifier
+from typing import Any
 
 # Languages are recognised by their names in these: "German", "Deutsch", "德语".
 NAMING_LOCALES = ["zh_Hant", "zh", "ja", "ko", "ru", "it", "pt", "es", "fr", "de", "en"]
@@ -13,6 +11,8 @@ TAG = re.compile(r"([a-z]{2,3})((?:[-_](?:[a-z]{2}|[a-z]{4}|\d{3}))*)")  # langu
 
 def language_tag(name: str) -> tuple[str, ...] | None:
     """("en", "us") for "en-US", ("de",) for "deu" or "German", and None for a name that is no language."""
+    import babel
+
     name = name.strip().casefold()
     if name in _codes_by_name():
         return (_codes_by_name()[name],)
@@ -37,12 +37,16 @@ def language_probabilities(text: str, names: tuple[str, str]) -> list[float]:
 
 
 @functools.cache
-def _identifier() -> LanguageIdentifier:
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
 @functools.cache
 def _codes_by_name() -> dict[str, str]:
+    import babel
+
     codes = {
         name.casefold(): code
         for locale in NAMING_LOCALES

@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from vanilla_transformer.errors import UserError
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -81,6 +79,8 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 
 def _detect_encoding(file: io.BufferedIOBase, name: str) -> str:
+    import chardet
+
     sample = _sample(file)
     # XML declares its encoding. For other text, rare code pages would only invite wrong guesses.
     era = chardet.EncodingEra.ALL if sample.startswith(b"<?xml") else chardet.EncodingEra.MODERN_WEB

@@ -8,7 +8,7 @@ from typing import Any
 from sacrebleu.metrics import BLEU, CHRF
 
 from vanilla_transformer.data.corpus import read_corpus
-from vanilla_transformer.errors import UserError
+from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.translation.translator import Translator
 
 HAN = re.compile("[\u3400-\u9fff]")
@@ -86,4 +86,4 @@ def bleu_metric(tokenize: str) -> BLEU:
     try:
         return BLEU(tokenize=tokenize, force=True)  # force: no warning that the text looks tokenised
     except (ImportError, RuntimeError) as error:  # sacreBLEU names the extra package to install
-        raise UserError(" ".join(str(error).split())) from error
+        raise UserError(one_line(error)) from error

@@ -23,7 +23,7 @@ REMARK = re.compile(r"(?<=\w) ?[(（][^(（]*[)）] ?$")  # "English (US)"
 
 
 @dataclass(frozen=True)
-class Request:
+class CorpusQuery:
     """What the user asked for. `source` and `target` are languages, column names or column numbers."""
 
     corpus: str  # as messages name it
@@ -80,55 +80,55 @@ def role_columns(columns: Sequence[str]) -> tuple[int, int] | None:
 
 
 def choose_columns(
-    columns: Sequence[str], sample: Sequence[Sequence[str]], request: Request
+    columns: Sequence[str], sample: Sequence[Sequence[str]], query: CorpusQuery
 ) -> tuple[int, int]:
     """The source's and the target's place among named columns. `sample` holds the first rows."""
     sources, targets = (
-        matching_columns(name, columns) if name else [] for name in (request.source, request.target)
+        matching_columns(name, columns) if name else [] for name in (query.source, query.target)
     )
     roles = role_columns(columns)
     if (
         roles
         and not sources
         and not targets
-        and all(language_tag(name) for name in (request.source, request.target) if name)
+        and all(language_tag(name) for name in (query.source, query.target) if name)
     ):
-        return orient(roles, sample, request)
+        return orient(roles, sample, query)
     # A side that was not named is the one that is left over.
     languages = [index for index, column in enumerate(columns) if language_tag(bare_label(column))]
     others = roles or (languages if len(languages) > 1 else range(len(columns)))
-    if sources and not request.target:
+    if sources and not query.target:
         targets = [index for index in others if index not in sources]
-    if targets and not request.source:
+    if targets and not query.source:
         sources = [index for index in others if index not in targets]
     if len(sources) != 1 or len(targets) != 1 or sources == targets:
-        raise request.unclear(columns)
+        raise query.unclear(columns)
     return sources[0], targets[0]
 
 
-def column_languages(column: int, sample: Sequence[Sequence[str]], request: Request) -> list[float]:
+def column_languages(column: int, sample: Sequence[Sequence[str]], query: CorpusQuery) -> list[float]:
     """How likely a column is to be in the source language, and in the target language."""
     text = "\n".join(row[column][:200] for row in sample if column < len(row))
-    return language_probabilities(text, (request.source or "", request.target or ""))
+    return language_probabilities(text, (query.source or "", query.target or ""))
 
 
-def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], request: Request) -> tuple[int, int]:
+def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], query: CorpusQuery) -> tuple[int, int]:
     """Order two columns that name no language: as they come, unless their text shows the opposite."""
-    if not request.source and not request.target:
+    if not query.source and not query.target:
         return columns
-    first, second = (column_languages(column, sample, request) for column in columns)
+    first, second = (column_languages(column, sample, query) for column in columns)
     as_given, swapped = first[0] + second[1], first[1] + second[0]
     if swapped - as_given > 0.5:
         columns, first, second = columns[::-1], second, first
-    if request.languages and min(first[0], second[1]) < 0.5:
-        request.notes.append(
+    if query.languages and min(first[0], second[1]) < 0.5:
+        query.notes.append(
             "it names no languages, and its text does not confirm them: "
-            f"column {columns[0] + 1} is read as {request.source}, {columns[1] + 1} as {request.target}."
+            f"column {columns[0] + 1} is read as {query.source}, {columns[1] + 1} as {query.target}."
         )
     return columns
 
 
-def record_pairs(records: Iterable[Mapping[str, Any]], request: Request) -> Iterator[Pair]:
+def record_pairs(records: Iterable[Mapping[str, Any]], query: CorpusQuery) -> Iterator[Pair]:
     """Pairs from objects, flat or nested as in {"translation": {"en": ...}}. A missing value is empty."""
     flat = (dict(_flatten(record)) for record in records)
     head = list(islice(flat, SAMPLE_ROWS))
@@ -136,14 +136,14 @@ def record_pairs(records: Iterable[Mapping[str, Any]], request: Request) -> Iter
         return
     columns = list(dict.fromkeys(chain.from_iterable(head)))
     sample = [[str(record.get(column) or "") for column in columns] for record in head]
-    source, target = (columns[index] for index in choose_columns(columns, sample, request))
+    source, target = (columns[index] for index in choose_columns(columns, sample, query))
     for number, record in enumerate(chain(head, flat), start=1):
         if source not in record and target not in record and any(record.values()):
             raise UserError(
-                f"{request.corpus}, record {number}, has neither {source!r} nor {target!r}: "
+                f"{query.corpus}, record {number}, has neither {source!r} nor {target!r}: "
                 "give all records the same keys."
             )
-        yield _text(record, source, number, request), _text(record, target, number, request)
+        yield _text(record, source, number, query), _text(record, target, number, query)
 
 
 def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -154,11 +154,11 @@ def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + key, value
 
 
-def _text(record: Mapping[str, Any], column: str, number: int, request: Request) -> str:
+def _text(record: Mapping[str, Any], column: str, number: int, query: CorpusQuery) -> str:
     value = record.get(column)
     if isinstance(value, list):
         raise UserError(
-            f"{request.corpus}, record {number}, has a list as {column!r}: give one text for each side."
+            f"{query.corpus}, record {number}, has a list as {column!r}: give one text for each side."
         )
     return cell_text(value)
 

@@ -2,12 +2,14 @@
 
 import csv
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, Pair, Request
+from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, Pair
 from vanilla_transformer.data.readers.tables import Row, table_pairs
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.lines import read_lines
@@ -16,31 +18,42 @@ SEPARATORS = "\t;,|"  # the rarer one in ordinary text wins a tie
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 QUOTED_RECORD = re.compile(rf'(?:{QUOTED_CELL.pattern}|[^"\t]*+)(?:\t(?:{QUOTED_CELL.pattern}|[^"\t]*+))++')
 MAX_RECORD_LINES = 100
-
-csv.field_size_limit(max(csv.field_size_limit(), 2**27))  # an overlong cell is left out later, with a count
-
-
-def read_tsv(path: Path, request: Request) -> Iterator[Pair]:
-    return _read(path, request, expect_header=False)
+MAX_CELL_CHARACTERS = 2**27  # an overlong cell is left out later, with a count
+CSV_LIMIT_LOCK = threading.Lock()
 
 
-def read_csv(path: Path, request: Request) -> Iterator[Pair]:
-    return _read(path, request, expect_header=True)
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """The csv module has one limit for the whole process, so it is raised only while we parse."""
+    with CSV_LIMIT_LOCK:
+        before = csv.field_size_limit(MAX_CELL_CHARACTERS)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
-def _read(path: Path, request: Request, expect_header: bool) -> Iterator[Pair]:
-    head = list(islice(read_lines(path, request.encoding), SAMPLE_ROWS))
+def read_tsv(path: Path, query: CorpusQuery) -> Iterator[Pair]:
+    return _read(path, query, expect_header=False)
+
+
+def read_csv(path: Path, query: CorpusQuery) -> Iterator[Pair]:
+    return _read(path, query, expect_header=True)
+
+
+def _read(path: Path, query: CorpusQuery, expect_header: bool) -> Iterator[Pair]:
+    head = list(islice(read_lines(path, query.encoding), SAMPLE_ROWS))
     has_tabs = any("\t" in line for line in head)
     separator = "\t" if has_tabs and not expect_header else _find_separator(head)
-    lines = read_lines(path, request.encoding)
-    if separator == "\t" and not _quotes_are_syntax(read_lines(path, request.encoding)):
+    lines = read_lines(path, query.encoding)
+    if separator == "\t" and not _quotes_are_syntax(read_lines(path, query.encoding)):
         rows = ((number, line.split("\t")) for number, line in enumerate(lines, start=1))
-        return table_pairs(rows, request, expect_header=expect_header)
+        return table_pairs(rows, query, expect_header=expect_header)
     # Typed by hand, a file may have a space after every separator. The header shows that.
     first = next((line for line in head if separator in line), "")
     spaced = separator != "\t" and '"' not in first and first.count(separator) == first.count(separator + " ")
     return table_pairs(
-        _parse(lines, separator, spaced, request), request, expect_header=expect_header or separator != "\t"
+        _parse(lines, separator, spaced, query), query, expect_header=expect_header or separator != "\t"
     )
 
 
@@ -51,22 +64,31 @@ def _find_separator(head: list[str]) -> str:
         widths = Counter(map(len, csv.reader((line.replace("\r", "") for line in head), delimiter=separator)))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
-    return max(SEPARATORS, key=regular_rows)
+    with _long_cells():
+        return max(SEPARATORS, key=regular_rows)
 
 
-def _parse(lines: Iterable[str], separator: str, spaced: bool, request: Request) -> Iterator[tuple[int, Row]]:
+def _parse(
+    lines: Iterable[str], separator: str, spaced: bool, query: CorpusQuery
+) -> Iterator[tuple[int, Row]]:
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=spaced, strict=True
     )
     start = 1
     try:
-        for cells in reader:
-            yield start, cells
-            start = reader.line_num + 1
+        while True:
+            rows = []
+            with _long_cells():
+                for cells in islice(reader, SAMPLE_ROWS):
+                    rows.append((start, cells))
+                    start = reader.line_num + 1
+            if not rows:
+                return
+            yield from rows
     except csv.Error as error:
         raise UserError(
-            f"{request.corpus}, line {start}, is not valid CSV ({error}): "
+            f"{query.corpus}, line {start}, is not valid CSV ({error}): "
             "close its quote, and write a quote inside a quoted cell twice."
         ) from error
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from vanilla_transformer.data.pairs import BATCH_PAIRS
-from vanilla_transformer.data.readers.columns import Pair, Request, cell_text, record_pairs
+from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, cell_text, record_pairs
 from vanilla_transformer.data.readers.hub import split_names
 from vanilla_transformer.data.readers.tables import Row, find_header, table_pairs
 from vanilla_transformer.errors import UserError
@@ -19,7 +19,7 @@ from vanilla_transformer.text.lines import read_lines
 JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # a number stays as it was written
 
 
-def read_workbook(path: Path, request: Request) -> Iterator[Pair]:
+def read_workbook(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     """The one sheet that holds the corpus. Sheets are never joined: one of them may be the test set."""
     try:
         with CalamineWorkbook.from_path(path) as workbook:
@@ -30,15 +30,15 @@ def read_workbook(path: Path, request: Request) -> Iterator[Pair]:
     except CalamineError as error:
         raise UserError(f"{path} is not a readable workbook ({error}): save it again as .xlsx.") from error
     filled = [name for name, rows in sheets.items() if any(map(any, rows))]
-    headed = [name for name in filled if find_header(list(filter(any, sheets[name])), request) is not None]
+    headed = [name for name in filled if find_header(list(filter(any, sheets[name])), query) is not None]
     chosen = (
-        [name for name in filled if name.casefold() in map(str.casefold, split_names(request.split))]
+        [name for name in filled if name.casefold() in map(str.casefold, split_names(query.split))]
         or headed
         or filled
     )
     if len(chosen) > 1:
         raise UserError(f"{path} has several sheets, {chosen}: save the one to use as a file of its own.")
-    return table_pairs(enumerate(sheets[chosen[0]] if chosen else [], start=1), request, expect_header=True)
+    return table_pairs(enumerate(sheets[chosen[0]] if chosen else [], start=1), query, expect_header=True)
 
 
 def _sheet_rows(workbook: CalamineWorkbook, name: str) -> list[Row]:
@@ -48,15 +48,15 @@ def _sheet_rows(workbook: CalamineWorkbook, name: str) -> list[Row]:
     ]
 
 
-def read_parquet(path: Path, request: Request) -> Iterator[Pair]:
+def read_parquet(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     with pq.ParquetFile(path) as file:
         batches = file.iter_batches(batch_size=BATCH_PAIRS)
-        yield from record_pairs(chain.from_iterable(batch.to_pylist() for batch in batches), request)
+        yield from record_pairs(chain.from_iterable(batch.to_pylist() for batch in batches), query)
 
 
-def read_json(path: Path, request: Request) -> Iterator[Pair]:
+def read_json(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     """One JSON document or JSON Lines, whichever the file holds."""
-    items = chain.from_iterable(map(_items, _json_values(path, request)))
+    items = chain.from_iterable(map(_items, _json_values(path, query)))
     first = list(islice(items, 1))
     kind = list if first and isinstance(first[0], list) else dict
 
@@ -69,15 +69,15 @@ def read_json(path: Path, request: Request) -> Iterator[Pair]:
             yield item
 
     if kind is dict:
-        return record_pairs(checked(), request)
+        return record_pairs(checked(), query)
     return table_pairs(
-        enumerate(([*map(cell_text, row)] for row in checked()), 1), request, expect_header=False
+        enumerate(([*map(cell_text, row)] for row in checked()), 1), query, expect_header=False
     )
 
 
-def _json_values(path: Path, request: Request) -> Iterator[Any]:
+def _json_values(path: Path, query: CorpusQuery) -> Iterator[Any]:
     lines = (
-        (number, line) for number, line in enumerate(read_lines(path, request.encoding), 1) if line.strip()
+        (number, line) for number, line in enumerate(read_lines(path, query.encoding), 1) if line.strip()
     )
     for count, (number, line) in enumerate(lines):
         try:
@@ -85,13 +85,13 @@ def _json_values(path: Path, request: Request) -> Iterator[Any]:
         except json.JSONDecodeError as error:
             if count > 0:
                 raise _invalid_json(path, number, error) from error
-            yield _json_document(path, request)  # not one value a line
+            yield _json_document(path, query)  # not one value a line
             return
 
 
-def _json_document(path: Path, request: Request) -> Any:
+def _json_document(path: Path, query: CorpusQuery) -> Any:
     try:
-        return JSON.decode("\n".join(read_lines(path, request.encoding)))
+        return JSON.decode("\n".join(read_lines(path, query.encoding)))
     except json.JSONDecodeError as error:
         raise _invalid_json(path, error.lineno, error) from error
 

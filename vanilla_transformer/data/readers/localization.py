@@ -11,8 +11,8 @@ from lxml import etree
 
 from vanilla_transformer.data.readers.columns import (
     SAMPLE_ROWS,
+    CorpusQuery,
     Pair,
-    Request,
     choose_columns,
     matching_columns,
 )
@@ -29,51 +29,51 @@ FEED_CHARACTERS = 2**16
 UNREAD_HEADERS = ('"POT-Creation-Date:', '"PO-Revision-Date:', '"Plural-Forms: nplurals=INTEGER')
 
 
-def read_tmx(path: Path, request: Request) -> Iterator[Pair]:
+def read_tmx(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     """The units that have both languages. "en" can be en-US in one unit and en-GB in the next."""
-    units = _tmx_units(path, request)
+    units = _tmx_units(path, query)
     head = list(islice(units, SAMPLE_ROWS))
-    source, target = request.source, request.target
+    source, target = query.source, query.target
     if not source or not target:
         languages = list(dict.fromkeys(language for unit in head for language, _ in unit))
-        source, target = (languages[index] for index in choose_columns(languages, [], request))
+        source, target = (languages[index] for index in choose_columns(languages, [], query))
 
     sides: dict[tuple[str, ...], list[int]] = {}  # for each list of languages met, where the two sides are
     paired = skipped = 0
     for unit in chain(head, units):
         shape = tuple(language for language, _ in unit)
         if shape not in sides:
-            sides[shape] = _tmx_sides(shape, source, target, request)
+            sides[shape] = _tmx_sides(shape, source, target, query)
         if sides[shape]:
             paired += 1
             yield unit[sides[shape][0]][1], unit[sides[shape][1]][1]
         else:
             skipped += 1
     if skipped and not paired:
-        raise request.unclear(dict.fromkeys(chain.from_iterable(sides)))
+        raise query.unclear(dict.fromkeys(chain.from_iterable(sides)))
     if skipped:
-        request.notes.append(
+        query.notes.append(
             f"{skipped} of {paired + skipped} units lack {source} or {target}, and give no pair."
         )
 
 
-def _tmx_sides(languages: tuple[str, ...], source: str, target: str, request: Request) -> list[int]:
+def _tmx_sides(languages: tuple[str, ...], source: str, target: str, query: CorpusQuery) -> list[int]:
     sources, targets = matching_columns(source, languages), matching_columns(target, languages)
     if not sources or not targets or sources == targets:
         return []
     if any(len({languages[index].casefold() for index in side}) > 1 for side in (sources, targets)):
-        raise request.unclear(languages)  # "zh" for a unit in both zh-CN and zh-TW
+        raise query.unclear(languages)  # "zh" for a unit in both zh-CN and zh-TW
     return [sources[0], targets[0]]
 
 
-def _tmx_units(path: Path, request: Request) -> Iterator[list[Pair]]:
+def _tmx_units(path: Path, query: CorpusQuery) -> Iterator[list[Pair]]:
     """Each unit as a list of (language, text)."""
     # External entities are never loaded, and libxml2 stops internal ones that multiply.
     parser = etree.XMLPullParser(
         tag="{*}tu", encoding="utf-8", resolve_entities="internal", load_dtd=False, no_network=True
     )
     try:
-        for line in (text + "\n" for text in read_lines(path, request.encoding)):
+        for line in (text + "\n" for text in read_lines(path, query.encoding)):
             for start in range(0, len(line), FEED_CHARACTERS):
                 parser.feed(line[start : start + FEED_CHARACTERS].encode())
                 for _, unit in parser.read_events():
@@ -99,10 +99,10 @@ def _segment_text(segment: Any) -> str:
     return re.sub(rf"(?<=\S){BREAK}(?=\S)", " ", BREAK.join(parts)).replace(BREAK, "")
 
 
-def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
+def read_gettext(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     """Translated messages. Fuzzy ones are a tool's guess, and give no pair."""
     try:
-        catalog = read_po(_po_lines(path, request), abort_invalid=True)
+        catalog = read_po(_po_lines(path, query), abort_invalid=True)
     except PoFileError as error:
         raise UserError(
             f"{path} is not a valid PO file ({error}): repair it, or check it with msgfmt."
@@ -121,25 +121,25 @@ def read_gettext(path: Path, request: Request) -> Iterator[Pair]:
             (original, translation) for original, translation in forms if translation and not message.fuzzy
         ]
     if skipped := sum(message.fuzzy or not any(message.string or "") for message in messages):
-        request.notes.append(
+        query.notes.append(
             f"{skipped} of {len(messages)} messages are untranslated or fuzzy, and give no pair."
         )
 
     # A catalogue names the language of its translations only.
     language = catalog.locale_identifier or ""
-    if request.languages and language_tag(language):
-        fits = [same_language(name, language) for name in request.languages]
+    if query.languages and language_tag(language):
+        fits = [same_language(name, language) for name in query.languages]
         if not any(fits):
             raise UserError(f"{path} translates into {language}: give that as --source or --target.")
         source, target = (0, 1) if fits[1] else (1, 0)
     else:
-        source, target = choose_columns(["msgid", "msgstr"], pairs[:SAMPLE_ROWS], request)
+        source, target = choose_columns(["msgid", "msgstr"], pairs[:SAMPLE_ROWS], query)
     return ((pair[source], pair[target]) for pair in pairs)
 
 
-def _po_lines(path: Path, request: Request) -> Iterator[str]:
+def _po_lines(path: Path, query: CorpusQuery) -> Iterator[str]:
     """Babel takes any last character for the closing quote, and fails on headers that we do not need."""
-    for number, line in enumerate(map(str.strip, read_lines(path, request.encoding)), start=1):
+    for number, line in enumerate(map(str.strip, read_lines(path, query.encoding)), start=1):
         if line and not line.startswith("#") and not line.endswith('"'):
             raise UserError(f"{path}, line {number}, is not valid PO: end it with its closing quote.")
         yield '""' if line.startswith(UNREAD_HEADERS) else line

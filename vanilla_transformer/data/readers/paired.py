@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from vanilla_transformer.data.readers.columns import Pair, Request, choose_columns
+from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, choose_columns
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.lines import read_lines, uncompressed
 
@@ -18,14 +18,14 @@ def files_with_prefix(prefix: Path) -> dict[str, Path]:
     return {side: file for side, file in files.items() if side}
 
 
-def choose_files(files: dict[str, Path], request: Request) -> list[Path]:
+def choose_files(files: dict[str, Path], query: CorpusQuery) -> list[Path]:
     # "train.tok.en" is not the English side of "train", unless it is asked for as "tok.en".
-    sides = [side for side in files if "." not in side or side in (request.source, request.target)]
+    sides = [side for side in files if "." not in side or side in (query.source, query.target)]
     try:
-        return [files[sides[index]] for index in choose_columns(sides, [], request)]
+        return [files[sides[index]] for index in choose_columns(sides, [], query)]
     except UserError as error:
         raise UserError(
-            f"Cannot tell which two files of {request.corpus} to pair. There are "
+            f"Cannot tell which two files of {query.corpus} to pair. There are "
             f"{', '.join(file.name for file in files.values())}: give two endings as --source and --target."
         ) from error
 

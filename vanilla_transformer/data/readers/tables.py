@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from vanilla_transformer.data.readers.columns import (
     SAMPLE_ROWS,
+    CorpusQuery,
     Pair,
-    Request,
     bare_label,
     choose_columns,
     column_languages,
@@ -31,14 +31,16 @@ COLUMN_LABEL = re.compile(
 BY_NUMBER = "choose two by name or by number (from 1)"
 
 
-def table_pairs(rows: Iterable[tuple[int, Row]], request: Request, *, expect_header: bool) -> Iterator[Pair]:
+def table_pairs(
+    rows: Iterable[tuple[int, Row]], query: CorpusQuery, *, expect_header: bool
+) -> Iterator[Pair]:
     """`rows` come with line numbers. With `expect_header`, a first row of short labels is never data."""
     filled = (row for row in rows if any(map(str.strip, row[1])))
     head = list(islice(filled, SAMPLE_ROWS))
     sample = [cells for _, cells in head]
     if not sample:
         return
-    header_index = find_header(sample, request)
+    header_index = find_header(sample, query)
     if header_index is None:
         header, start = None, _count_title_rows(head)
         width = max(Counter(map(len, sample[start:])).most_common(), key=lambda item: item[::-1])[0]
@@ -46,8 +48,8 @@ def table_pairs(rows: Iterable[tuple[int, Row]], request: Request, *, expect_hea
         header, start = sample[header_index], header_index + 1
         width = len(header)
         if any(_count_filled(cells) > 1 for cells in sample[:header_index]):  # they could have been pairs
-            request.notes.append(f"line {head[header_index][0]} is the header, and those above give no pair.")
-    source, target = _choose(header, sample[start:], width, request, expect_header)
+            query.notes.append(f"line {head[header_index][0]} is the header, and those above give no pair.")
+    source, target = _choose(header, sample[start:], width, query, expect_header)
     has_attribution = any(ATTRIBUTION.match(cell) for cells in sample for cell in cells[2:width])
 
     for line, cells in chain(head[start:], filled):
@@ -55,7 +57,7 @@ def table_pairs(rows: Iterable[tuple[int, Row]], request: Request, *, expect_hea
         surplus = [cell for cell in cells[width:] if cell.strip()]
         if surplus and (has_attribution or len(surplus) > 1 or not ATTRIBUTION.match(surplus[0])):
             raise UserError(
-                f"{request.corpus}, line {line}, has {len(cells)} cells where {width} are expected: "
+                f"{query.corpus}, line {line}, has {len(cells)} cells where {width} are expected: "
                 "put quotes around a sentence that contains the separator, or remove the extra one."
             )
         if cells != header:  # files that were joined repeat it
@@ -63,9 +65,9 @@ def table_pairs(rows: Iterable[tuple[int, Row]], request: Request, *, expect_hea
             yield cells[source], cells[target]
 
 
-def find_header(rows: list[Row], request: Request) -> int | None:
+def find_header(rows: list[Row], query: CorpusQuery) -> int | None:
     """The row that names what was asked for. Failing that, the table's first row if it holds labels."""
-    names = [name for name in (request.source, request.target) if name and not name.isdecimal()]
+    names = [name for name in (query.source, query.target) if name and not name.isdecimal()]
     wide = [index for index, row in enumerate(rows[:TITLE_ROWS]) if _count_filled(row) > 1]
     for index in wide:
         row = rows[index]
@@ -115,41 +117,41 @@ def _count_title_rows(rows: list[tuple[int, Row]]) -> int:
 
 
 def _choose(
-    header: Row | None, sample: list[Row], width: int, request: Request, expect_header: bool
+    header: Row | None, sample: list[Row], width: int, query: CorpusQuery, expect_header: bool
 ) -> tuple[int, int]:
     shown = header or sample[0]
     if width < 2:
         raise UserError(
-            f"{request.corpus} has a single column: separate the two sides with a tab, "
+            f"{query.corpus} has a single column: separate the two sides with a tab, "
             "or give the common prefix of two files, such as train for train.en and train.de."
         )
-    if request.source and request.target and request.source.isdecimal() and request.target.isdecimal():
-        source, target = int(request.source) - 1, int(request.target) - 1
+    if query.source and query.target and query.source.isdecimal() and query.target.isdecimal():
+        source, target = int(query.source) - 1, int(query.target) - 1
         if not (0 <= source < width and 0 <= target < width):
-            raise request.unclear(shown, BY_NUMBER)
+            raise query.unclear(shown, BY_NUMBER)
         return source, target
-    names = [name for name in (request.source, request.target) if name]
+    names = [name for name in (query.source, query.target) if name]
     if header:
         if not names and width == 2 and not role_columns(header):
             return 0, 1
-        return choose_columns(header, sample, request)
+        return choose_columns(header, sample, query)
 
     all_labels = all(re.fullmatch(r"\w*(\W\w+)?", cell.strip()) for cell in shown)
     if (expect_header and all_labels) or not all(map(language_tag, names)):
-        raise request.unclear(shown, BY_NUMBER)
+        raise query.unclear(shown, BY_NUMBER)
     texts = [column for column in range(width) if _holds_text(column, sample)]
     if width == 2 and not ATTRIBUTION.match(shown[-1]):
         texts = [0, 1]
     if len(texts) == 2:
-        return orient((texts[0], texts[1]), sample, request)
-    if request.languages:  # of many columns, exactly one must be in each language
-        likelihoods = {column: column_languages(column, sample, request) for column in texts}
+        return orient((texts[0], texts[1]), sample, query)
+    if query.languages:  # of many columns, exactly one must be in each language
+        likelihoods = {column: column_languages(column, sample, query) for column in texts}
         sources, targets = (
             [column for column in texts if likelihoods[column][side] > 0.5] for side in (0, 1)
         )
         if len(sources) == len(targets) == 1 and sources != targets:
             return sources[0], targets[0]
-    raise request.unclear(shown, BY_NUMBER)
+    raise query.unclear(shown, BY_NUMBER)
 
 
 def _holds_text(column: int, sample: list[Row]) -> bool:
