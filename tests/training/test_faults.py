@@ -154,7 +154,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_good_weights(tmp_path, mon
     def spoil(optimizer, *_):
         optimizer.param_groups[0]["params"][0].grad.fill_(torch.nan)
 
-    before_call(monkeypatch.setattr, f"{TRAINING}.muon.Muon.step", broken_step, spoil)
+    before_call(monkeypatch.setattr, f"{TRAINING}.loop.muon.Muon.step", broken_step, spoil)
     with pytest.raises(UserError, match=f"finite after step {broken_step},"):
         toy_train(tmp_path, save_steps=1)
     assert checkpoint_names(tmp_path)[-1] == f"checkpoint-{broken_step - 1}"
