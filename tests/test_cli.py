@@ -132,7 +132,7 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
         ),
         (
             "average a b --output o --overwrite",
-            "training.results.averaging.average_checkpoints",
+            "checkpoints.averaging.average_checkpoints",
             {"paths": ["a", "b"], "output": "o", "overwrite": True},
         ),
     ],

@@ -26,7 +26,7 @@ _LAZY_NAMES = {
     "evaluate": "translation.metrics",
     "train": "training.run",
     "run_demo": "training.demo",
-    "average_checkpoints": "training.results.averaging",
+    "average_checkpoints": "checkpoints.averaging",
     "write_report": "plots.report",
 }
 

@@ -88,7 +88,7 @@ def inspect(**options: Any) -> None:
 
 
 def average(**options: Any) -> None:
-    from vanilla_transformer.training.results.averaging import average_checkpoints
+    from vanilla_transformer.checkpoints.averaging import average_checkpoints
 
     average_checkpoints(**options)
     print(f"Wrote {options['output']}")

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from damaged_checkpoints import edit_json
 from marian_checkpoints import SOURCES, TARGETS, save_marian
 from safetensors.torch import load_file, save_file
-from toy_checkpoints import toy_tokenizer
+from toy_checkpoints import text_model, toy_tokenizer
 from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     BartConfig,
     DataCollatorForSeq2Seq,
-    MarianMTModel,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
 )
@@ -50,10 +50,6 @@ def encode(tokenizer):
     batch = tokenizer(SOURCES, text_target=TARGETS, padding=True, return_tensors="pt")
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
     return batch
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -142,7 +138,7 @@ def test_new_tokens_get_a_bias_and_leave_the_old_logits(tmp_path):
 @pytest.mark.parametrize("has_tokenizer", [True, False])
 def test_another_tokenizer_or_none_is_kept_as_it_is(tmp_path, has_tokenizer):
     source = tmp_path / "marian"
-    MarianMTModel.from_pretrained(save_marian(tmp_path / "opus")).save_pretrained(source)
+    to_marian(text_model()).save_pretrained(source)
     if has_tokenizer:
         toy_tokenizer().save_pretrained(source)
     convert(source, tmp_path / "ours")
@@ -174,7 +170,7 @@ def truncate(path):
     [
         (drop_a_weight, "missing: model.decoder.layers.0.fc1.bias"),
         (lambda folder: truncate(folder / "model.safetensors"), "weights"),
-        (lambda folder: truncate(folder / "generation_config.json"), "generation settings"),
+        (lambda folder: truncate(folder / "generation_config.json"), "generation_config.json"),
         (lambda folder: (folder / "target.spm").unlink(), "tokenizer"),
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
         (lambda folder: edit_json(folder / "config.json", encoder_layers=1), "not in the model"),
@@ -182,6 +178,7 @@ def truncate(path):
         (lambda folder: save_marian(folder, decoder_ffn_dim=8), "decoder_ffn_dim"),
         (lambda folder: save_marian(folder, decoder_attention_heads=4), "decoder_attention_heads"),
         (lambda folder: BartConfig().save_pretrained(folder), "'bart'"),
+        (lambda folder: toy_tokenizer().save_pretrained(folder), "does not belong"),
         (shutil.rmtree, "Check the name"),
     ],
 )

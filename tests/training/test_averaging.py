@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from damaged_checkpoints import edit_json
 from training_runs import weights
 
 from vanilla_transformer import UserError, average_checkpoints
@@ -36,6 +37,7 @@ def test_different_models_of_the_same_shape_are_refused(unbroken, tmp_path, file
     content = json.loads((other / file).read_text("utf-8"))
     change(content)
     (other / file).write_text(json.dumps(content), "utf-8")
+    edit_json(other / "config.json", tokenizer_fingerprint=None)  # older checkpoints have none
     with pytest.raises(UserError, match=words):
         average_checkpoints([unbroken, other], tmp_path / "mean")
     assert not (tmp_path / "mean").exists()

@@ -1,152 +1,128 @@
-"""Load a checkpoint whole or not at all, without running anything that came with it.
+"""The one loader. It loads a checkpoint whole or not at all, and runs nothing that came with it.
 
 `from_pretrained` alone is forgiving: it fills missing weights at random, and replaces damaged generation
 settings with its own. A model loaded like that still translates, only wrongly.
 """
 
-import math
 import os
-import re
 import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NoReturn
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from vanilla_transformer.checkpoints.adapters import Adapter
+from vanilla_transformer.checkpoints.generation_settings import GENERATION_FILE, read_generation_config
+from vanilla_transformer.checkpoints.marian_weights import read_marian_weights
+from vanilla_transformer.checkpoints.model_settings import class_and_config, is_marian, read_settings
+from vanilla_transformer.checkpoints.reading import HUB_OPTIONS, REPAIR, Location, quietly
+from vanilla_transformer.checkpoints.vocabulary import check_tokenizer, has_tokenizer, read_tokenizer
+from vanilla_transformer.checkpoints.weight_files import (
+    SAFETENSORS,
+    Weights,
+    build_model,
+    name_from_top,
+    read_weights,
+)
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 
-REPAIR = "Copy or save the whole checkpoint again."
-# These would have transformers fetch a kernel from the Hub, or read the weights in another way.
-UNSAFE_SETTING = re.compile("_implementation|quantization_config|transformers_weights")
-_loading = threading.Lock()  # loading switches process-wide settings, in transformers and here
+_loading = threading.Lock()  # loading switches process-wide settings, in transformers and in `quietly`
+
+
+def _renew_lock() -> None:
+    """The thread that held the lock during a fork does not exist in the child."""
+    global _loading
+    _loading = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], dtype: torch.dtype = torch.float32
+    path: str | os.PathLike[str],
+    dtype: torch.dtype | str = torch.float32,
+    revision: str | None = None,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    **options: Any,
 ) -> tuple[VanillaTransformerForConditionalGeneration, PreTrainedTokenizerBase]:
-    """Return the model and tokenizer in a folder or Hub repository. Any fault in it is a `UserError`."""
-    name = os.path.expanduser(path)  # noqa: PTH111 (a Hub id is not a path)
-    with _loading, quietly():
-        config = _load_config(name)
-        with reading(name, "generation settings"):
-            generation_config = GenerationConfig.from_pretrained(name)
-        with reading(name, "tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-        with reading(name, "weights"):
-            model, report = VanillaTransformerForConditionalGeneration.from_pretrained(
-                name,
-                config=config,
-                dtype=dtype,
-                use_safetensors=True,  # never a pickle
-                ignore_mismatched_sizes=True,  # so that they reach the report
-                output_loading_info=True,
-            )
-    model.generation_config = generation_config
-    check_weights(name, model, report)
-    _check_tokenizer(name, tokenizer, config)
-    return model, tokenizer
+    """Return the model and tokenizer in a folder or Hub repository. Any fault in them is a `UserError`.
 
-
-def read_settings(name: str) -> dict[str, Any]:
-    """The config.json of a checkpoint of any kind."""
-    folder = Path(name)
-    if folder.is_file():
-        raise UserError(f"{name} is a file. Give the checkpoint's folder.")
-    if folder.is_dir() and not (folder / "config.json").exists():
-        adapter = (folder / "adapter_config.json").exists()
-        fix = "Merge the adapter into its model and save that." if adapter else "Give a folder that has one."
-        raise UserError(f"{name} is not a checkpoint: it has no config.json. {fix}")
-    try:
-        settings, _ = PreTrainedConfig.get_config_dict(name)
-    except (OSError, ValueError, TypeError) as error:
-        if folder.is_dir():
-            raise UserError(f"Cannot read {folder / 'config.json'}. {REPAIR}") from error
+    A LoRA adapter is merged into its base model. `revision` is a branch, tag or commit on the Hub.
+    `tokenizer` takes the place of the stored one, and `options` are those of `from_pretrained`.
+    """
+    hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    checkpoint = Checkpoint(path, revision, **hub_options)
+    if checkpoint.is_marian:
         raise UserError(
-            f"{name} is neither a folder nor a model that can be reached on the Hub. Check the name."
-        ) from error
-    return {key: value for key, value in settings.items() if not UNSAFE_SETTING.search(key)}
-
-
-def _load_config(name: str) -> VanillaTransformerConfig:
-    settings = read_settings(name)
-    model_type = settings.get("model_type")
-    if model_type == "marian":
-        raise UserError(
-            f"{name} is a Marian checkpoint. Run `vanilla-transformer convert {name} DEST` first."
+            f"{checkpoint.location} is a Marian checkpoint. "
+            f"Run `vanilla-transformer convert {checkpoint.location} DEST` first."
         )
-    if model_type != VanillaTransformerConfig.model_type:
-        raise UserError(
-            f"{name} holds a model of type {model_type!r}. Give one made by `train` or `convert`."
-        )
-    with reading(name, "config.json"):
-        return VanillaTransformerConfig.from_dict(settings)
+    model = checkpoint.load_model(dtype=dtype, **options)
+    return model, checkpoint.load_tokenizer(model, tokenizer)
 
 
-def check_weights(name: str, model: torch.nn.Module, report: dict[str, Any]) -> None:
-    faults = {
-        "missing": report["missing_keys"],
-        "of another shape than config.json says": [key for key, *_ in report["mismatched_keys"]],
-        "not in the model that config.json describes": report["unexpected_keys"],
-        "not finite": [key for key, weight in model.named_parameters() if not weight.isfinite().all()],
-    }
-    for fault, keys in faults.items():
-        if keys:
-            others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise UserError(f"Weights in {name} are {fault}: {min(keys)}{others}. {REPAIR}")
+class Checkpoint:
+    """Our model or Marian's, with a LoRA adapter or without. Making one reads only its settings."""
 
+    def __init__(self, path: str | os.PathLike[str], revision: str | None = None, **hub_options: Any) -> None:
+        with _loading, quietly():
+            self.location = Location(path, revision, **hub_options)
+            self.adapter = Adapter.find(self.location)
+            self.base = self.adapter.find_base() if self.adapter else self.location
+            self.settings = read_settings(self.base)
+        self.is_marian = is_marian(self.settings)
 
-def _check_tokenizer(name: str, tokenizer: PreTrainedTokenizerBase, config: VanillaTransformerConfig) -> None:
-    def refuse(fault: str) -> NoReturn:
-        raise UserError(f"The tokenizer in {name} does not belong to its model: {fault}. {REPAIR}")
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(self.location) or has_tokenizer(self.base)
 
-    # Marian's tokenizer may hold a second vocabulary for the target side.
-    source = tokenizer.get_vocab()
-    target = getattr(tokenizer, "target_encoder", {})
-    for vocabulary, rows in ((source, config.vocab_size), (target, config.output_vocab_size)):
-        size = max(vocabulary.values(), default=-1) + 1
-        # resize_token_embeddings can round the rows up, and imported models may have some to spare.
-        rounded = [math.ceil(size / 2**power) * 2**power for power in (0, 3, 4, 5, 6, 7)]
-        if size > rows or (vocabulary and tokenizer.is_fast and rows not in rounded):
-            refuse(f"it has {size} tokens and the model {rows}")
-    if not target and tokenizer.eos_token_id != config.eos_token_id:
-        refuse(f"its end token is {tokenizer.eos_token_id} and the model's {config.eos_token_id}")
+    def load_model(self, **options: Any) -> PreTrainedModel:
+        """As in `from_pretrained`, an option that is named like a field of config.json replaces it."""
+        changes = {name: options.pop(name) for name in options.keys() & self.settings.keys() - {"dtype"}}
+        with _loading, quietly():
+            model_class, config = class_and_config(self.base, self.settings | changes)
+            if options.get("generation_config") is None:
+                holder = self.location if self.location.find(GENERATION_FILE) else self.base
+                options["generation_config"] = read_generation_config(holder, self.settings, config)
+            weights = self._read_weights(config)
+            # OpenMP keeps a team of workers for each thread that has used it. A forked child inherits the
+            # record of that team but not the workers, and would wait for them forever. A new thread has none.
+            with ThreadPoolExecutor(1) as new_thread:
+                model = new_thread.submit(self._build, model_class, config, weights, options).result()
+        model.generation_config = options["generation_config"]
+        model.name_or_path = model.config.name_or_path = self.location.name
+        return model
 
+    def load_tokenizer(
+        self, model: PreTrainedModel, given: PreTrainedTokenizerBase | None = None
+    ) -> PreTrainedTokenizerBase:
+        """The stored tokenizer or the `given` one, if it is the tokenizer of this checkpoint's `model`."""
+        with _loading, quietly():
+            holder = self.location if has_tokenizer(self.location) else self.base
+            tokenizer = read_tokenizer(holder, model.config) if given is None else given
+            check_tokenizer(holder, tokenizer, model)
+        return tokenizer
 
-@contextmanager
-def reading(name: str, part: str) -> Iterator[None]:
-    """Whatever goes wrong inside becomes one line that names the damaged part."""
-    try:
-        yield
-    except ImportError as error:
-        raise UserError(
-            f"The {part} of {name} needs a package that is missing ({_first_sentence(error)}). "
-            "For OPUS-MT models, install vanilla-transformer[marian]."
-        ) from error
-    except Exception as error:  # the parsers share no error type, and `tokenizers` raises a bare Exception
-        raise UserError(f"Cannot read the {part} of {name} ({_first_sentence(error)}). {REPAIR}") from error
+    def _read_weights(self, config: PreTrainedConfig) -> Weights:
+        if self.is_marian:
+            return read_marian_weights(self.base, config)
+        weights = read_weights(self.base, SAFETENSORS)
+        if weights is None:
+            raise UserError(f"{self.base} has no weights: {SAFETENSORS} is missing. {REPAIR}")
+        return name_from_top(weights)
 
-
-def _first_sentence(error: Exception) -> str:
-    return " ".join(str(error).split()).partition(". ")[0].rstrip(".")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """No loading bar and no report: what matters in the report becomes an error."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    with warnings.catch_warnings(action="ignore"):
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            if had_bars:
-                logging.enable_progress_bar()
+    def _build(
+        self, model_class: Any, config: PreTrainedConfig, weights: Weights, options: dict[str, Any]
+    ) -> PreTrainedModel:
+        folder = None
+        if self.adapter:
+            base_model = build_model(self.base, model_class, config, weights, dtype=torch.float32)
+            weights = self.adapter.merged_weights(base_model)
+            config.vocab_size = base_model.config.vocab_size
+        elif options.get("device_map") is not None and (file := self.base.find(SAFETENSORS)):
+            folder = file.parent
+        return build_model(self.location, model_class, config, weights, folder, **options)

@@ -12,13 +12,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.convert.limits import require_plain_heads
+from vanilla_transformer.checkpoints.vocabulary import vocabularies
+from vanilla_transformer.convert.limits import require_papers_function, require_plain_heads
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 from vanilla_transformer.model.settings import STOCK_DEFAULTS, merge_settings, to_search_options
 
-EXPORTED_POSITIONS = 2048  # of sinusoids: past CTranslate2's default limit on a source, 1,024 tokens
-NEVER = -1e4  # as a token's bias, this rules it out; float16 can hold it
+# CTranslate2 stores sinusoids as a table. This is twice its default limit on a source's tokens.
+EXPORTED_POSITIONS = 2048
+BANNED_BIAS = -1e4  # a token with this bias is never chosen, and float16 can still hold it
 # These change greedy output, and a CTranslate2 folder has no place for them.
 LACKING_SETTINGS = (
     *("do_sample", "min_length", "min_new_tokens", "forced_bos_token_id", "begin_suppress_tokens"),
@@ -42,6 +44,7 @@ def save_ctranslate2(
 
     config, target_tokens = model.config, target_tokens or tokens
     require_plain_heads(config, "CTranslate2")
+    require_papers_function(model, "CTranslate2")
     start_token, end_token, banned_tokens = _special_tokens(model)
     spec = TransformerSpec.from_config(
         (config.encoder_layers, config.decoder_layers),
@@ -55,20 +58,20 @@ def save_ctranslate2(
         _set_linear(spec.decoder.projection, model.lm_head)
         if banned_tokens:
             bias = spec.decoder.projection.bias if config.output_bias else torch.zeros(len(target_tokens))
-            spec.decoder.projection.bias = bias.index_fill(0, torch.tensor(banned_tokens), NEVER)
+            spec.decoder.projection.bias = bias.index_fill(0, torch.tensor(banned_tokens), BANNED_BIAS)
 
     spec.register_source_vocabulary(tokens)
     spec.register_target_vocabulary(target_tokens)
     spec.config.bos_token = spec.config.decoder_start_token = target_tokens[start_token]
     spec.config.eos_token = target_tokens[end_token]
-    spec.config.unk_token = unknown_token or target_tokens[config.pad_token_id]  # it insists on having one
+    spec.config.unk_token = unknown_token or target_tokens[config.pad_token_id]  # CTranslate2 requires one
     spec.validate()
     spec.optimize()  # stores tied weights once
     Path(folder).mkdir(parents=True, exist_ok=True)
     spec.save(os.fspath(folder))
 
 
-def vocabularies(
+def tokens_by_id(
     model: VanillaTransformerForConditionalGeneration, tokenizer: PreTrainedTokenizerBase
 ) -> tuple[list[str], list[str]]:
     """A token for each row of the source's and of the target's embedding."""
@@ -77,8 +80,7 @@ def vocabularies(
         tokens = {index: token for token, index in ids.items()}
         return [tokens.get(index, f"<unused {index}>") for index in range(rows)]
 
-    source = tokenizer.get_vocab()
-    target = getattr(tokenizer, "target_encoder", source)  # Marian's tokenizer may have a second vocabulary
+    source, target = vocabularies(tokenizer)
     return by_id(source, model.config.vocab_size), by_id(target, model.config.output_vocab_size)
 
 
@@ -100,7 +102,7 @@ def _special_tokens(model: VanillaTransformerForConditionalGeneration) -> tuple[
 
 
 def _set_stack(spec: Any, embeddings: Any, stack: Any) -> None:
-    positions = stack.config.max_position_embeddings if stack.config.learned_positions else EXPORTED_POSITIONS
+    positions = stack.config.position_limit or EXPORTED_POSITIONS
     device = stack.embed_tokens.weight.device
     embeddings.weight = _stored(stack.embed_tokens.weight)
     spec.scale_embeddings = stack.embedding_scale
@@ -121,9 +123,7 @@ def _set_stack(spec: Any, embeddings: Any, stack: Any) -> None:
 
 
 def _set_linear(spec: Any, *linears: nn.Linear) -> None:
-    """Linears that read the same input become one."""
-    if not all(isinstance(linear, nn.Linear) for linear in linears):
-        raise UserError("CTranslate2 has no adapters: merge them into the model with merge_and_unload().")
+    """CTranslate2 joins the linears that read the same input into one matrix."""
     spec.weight = _stored(torch.cat([linear.weight for linear in linears]))
     if linears[0].bias is not None:
         spec.bias = _stored(torch.cat([linear.bias for linear in linears]))

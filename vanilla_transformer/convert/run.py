@@ -3,15 +3,16 @@
 import os
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.checkpoints.loading import load_checkpoint, quietly, read_settings
+from vanilla_transformer.checkpoints.loading import Checkpoint
 from vanilla_transformer.checkpoints.publishing import check_destination, write_whole
-from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, vocabularies
+from vanilla_transformer.checkpoints.reading import quietly
+from vanilla_transformer.checkpoints.saving import save_model
+from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, tokens_by_id
 from vanilla_transformer.convert.marian import from_marian, to_marian
-from vanilla_transformer.convert.marian_loading import load_marian
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 
 FORMATS = ("marian", "ctranslate2")
@@ -22,46 +23,48 @@ def convert(
     destination: str | os.PathLike[str],
     to: str | None = None,
     overwrite: bool = False,
+    revision: str | None = None,
 ) -> None:
-    """Import a Marian checkpoint (a folder or Hub id), or export one of ours `to` another format."""
+    """Import a Marian checkpoint (a folder or Hub id), or export one of ours `to` another format.
+
+    A LoRA adapter is merged into its base model first.
+    """
     if to is not None and to not in FORMATS:
         raise UserError(f"There is no format {to!r}: choose {' or '.join(FORMATS)}.")
     name = os.path.expanduser(source)  # noqa: PTH111 (a Hub id is not a path)
     folder = Path(destination).expanduser()
     check_destination(folder, name, overwrite)
+    model, tokenizer = _load(Checkpoint(name, revision), to)
+
+    def write(staging: Path) -> None:
+        if to is None:
+            save_model(model, tokenizer, staging)
+            return
+        assert tokenizer is not None  # only an import can do without one
+        if to == "marian":
+            to_marian(model).save_pretrained(staging)
+        else:
+            save_ctranslate2(model, staging, *tokens_by_id(model, tokenizer), tokenizer.unk_token)
+        tokenizer.save_pretrained(staging)
+
     with quietly():
-        model, tokenizer = _load(name, to)
-
-        def write(staging: Path) -> None:
-            if to == "ctranslate2":
-                if tokenizer is None:
-                    raise UserError(f"CTranslate2 needs the vocabulary: save the tokenizer in {name} too.")
-                save_ctranslate2(model, staging, *vocabularies(model, tokenizer), tokenizer.unk_token)
-            else:
-                (to_marian(model) if to == "marian" else model).save_pretrained(staging)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(staging)
-
         write_whole(folder, write, overwrite)
 
 
 def _load(
-    name: str, to: str | None
+    checkpoint: Checkpoint, to: str | None
 ) -> tuple[VanillaTransformerForConditionalGeneration, PreTrainedTokenizerBase | None]:
-    settings = read_settings(name)
-    model_type = settings.get("model_type")
-    if model_type == VanillaTransformerConfig.model_type:
-        if to is None:
-            raise UserError(f"{name} needs no import. To export it, add --to marian or --to ctranslate2.")
-        return load_checkpoint(name)
-    if model_type != "marian":
-        raise UserError(f"{name} holds a model of type {model_type!r}: only Marian models can be imported.")
-    if to == "marian":
+    name = checkpoint.location
+    if checkpoint.is_marian and to == "marian":
         raise UserError(f"{name} is a Marian checkpoint already. To import it, leave out --to.")
-
-    marian, tokenizer = load_marian(name, settings)
-    model = from_marian(marian)
-    for side in ("source", "target"):
-        language = getattr(tokenizer, f"{side}_lang", None)
-        setattr(model.config, f"{side}_language", language if isinstance(language, str) else None)
+    model = checkpoint.load_model(dtype=torch.float32)
+    if to is None and not checkpoint.is_marian and not checkpoint.adapter:
+        raise UserError(f"{name} needs no import. To export it, add --to marian or --to ctranslate2.")
+    can_do_without = checkpoint.is_marian and to is None and not checkpoint.has_tokenizer
+    tokenizer = None if can_do_without else checkpoint.load_tokenizer(model)
+    if checkpoint.is_marian:
+        with quietly():
+            model = from_marian(model)
+        model.config.source_language = getattr(tokenizer, "source_lang", None)
+        model.config.target_language = getattr(tokenizer, "target_lang", None)
     return model, tokenizer

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.files import written_whole
 from vanilla_transformer.model.scope import causal_mask, padding_mask
 from vanilla_transformer.plots.trace import Trace, trace_sentence
 
 SIGNATURE = b'<meta name="generator" content="vanilla-transformer inspect">'
-SHOWN_PADDING = 3  # a lone sentence has none, so the page shows it as in a batch with a longer one
+SHOWN_PADDING = 3  # tokens; a lone sentence needs none, but the page should show what a padding mask does
 
 
 @dataclass
@@ -41,13 +42,15 @@ def write_report(
     sentence: str,
     output: str | os.PathLike[str] = "report.html",
     target: str | None = None,
+    revision: str | None = None,
 ) -> Report:
     """Write the page for `sentence` and the checkpoint's translation of it, or else `target`."""
     path = Path(output).expanduser()
     _refuse_to_replace_other_files(path)
-    report = build_report(*load_checkpoint(checkpoint), sentence, target)
+    report = build_report(*load_checkpoint(checkpoint, revision=revision), sentence, target)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(report.html, encoding="utf-8")
+    with written_whole(path) as draft:
+        draft.write_text(report.html, encoding="utf-8")
     return report
 
 
@@ -88,7 +91,7 @@ def _page_data(trace: Trace, model: Any) -> dict[str, Any]:
 
 
 def _thousandths(values: Tensor) -> list[Any]:
-    """Most attention weights then take one or two digits, which keeps the page small."""
+    """As whole thousandths, most attention weights take one or two digits, which keeps the page small."""
     return (values.float() * 1000).round().int().tolist()
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vanilla_transformer.convert.modes import evaluating
 from vanilla_transformer.data.tokenizer import readable_tokens
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.translation.codec import make_codec
 from vanilla_transformer.translation.segments import Segmenter
 from vanilla_transformer.translation.translator import Translator
 
-MAX_TOKENS = 256  # of a given sentence: the maps grow with its square, and are unreadable long before
+MAX_TOKENS = 256  # attention maps grow with the square of a sentence's length, and soon become unreadable
 RUNNERS_UP = 4
 
 
@@ -30,8 +31,8 @@ class Trace:
     source_ids: list[int]
     target_ids: list[int]
     source_tokens: list[str]
-    target_tokens: list[str]  # what the decoder predicts ...
-    decoder_tokens: list[str]  # ... and what it reads: the start token, then the same but for the last
+    target_tokens: list[str]  # what the decoder predicts
+    decoder_tokens: list[str]  # what it reads: the start token, then all target tokens but the last
     positions: Tensor  # [source length, d_model]
     attention: dict[str, Tensor]  # "encoder", "decoder" and "cross": [layers, heads, queries, keys]
     predictions: list[Prediction]
@@ -41,10 +42,15 @@ class Trace:
 @torch.no_grad()
 def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None = None) -> Trace:
     """Translate `sentence`, unless `target` is its translation, and record one pass over the pair."""
+    with evaluating(model):
+        return _trace(model, tokenizer, sentence, target)
+
+
+def _trace(model: Any, tokenizer: Any, sentence: str, target: str | None) -> Trace:
     sentence = sentence.strip()
     if not sentence or (target is not None and not target.strip()):
         raise UserError(f"The {'target' if sentence else 'sentence'} is empty: give some text to inspect.")
-    limit = min(MAX_TOKENS, model.config.max_position_embeddings or MAX_TOKENS)
+    limit = min(MAX_TOKENS, model.config.position_limit or MAX_TOKENS)
     segmenter = Segmenter(make_codec(tokenizer), language=None, max_positions=limit)
     [source_ids] = segmenter.encode_whole([sentence], is_target=False)
     if target is None:
@@ -53,7 +59,6 @@ def trace_sentence(model: Any, tokenizer: Any, sentence: str, target: str | None
     else:
         [target_ids] = segmenter.encode_whole([target.strip()], is_target=True)
 
-    model.eval()
     source = torch.tensor([source_ids], device=model.device)
     labels = torch.tensor([target_ids], device=model.device)
     decoder_input_ids = model.prepare_decoder_input_ids_from_labels(labels)
@@ -104,7 +109,7 @@ def _predictions(tokenizer: Any, logits: Tensor, labels: Tensor, tokens: list[st
     others = probabilities.scatter(1, labels[:, None], -1.0)
     others[:, len(getattr(tokenizer, "target_encoder", tokenizer)) :] = -1.0  # rows that only pad the matrix
     best, ids = others.topk(RUNNERS_UP)
-    # These are alternatives, not a sequence: end tokens between them keep their bytes from joining up.
+    # Neighbouring byte tokens would be read as one character, so an end token goes between the alternatives.
     apart = [token_id for other in ids.flatten().tolist() for token_id in (other, tokenizer.eos_token_id)]
     names = iter(readable_tokens(tokenizer, apart)[::2])
     return [

@@ -1,34 +1,73 @@
 """`pipeline("text-translation", model=...)`: `Translator` behind transformers' pipeline interface.
 
-The package imports this file to register the task, so `Translator` is imported on use.
+The package imports this file to register the task, so `Translator` and the loader are imported on use.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
-from transformers import AutoModelForSeq2SeqLM, Pipeline
+from transformers import AutoTokenizer, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
+
+from vanilla_transformer.errors import UserError
 
 TASK = "text-translation"  # transformers 5 refuses the name "translation"
 TEXTS_AT_ONCE = 256
 
 
 def register_pipeline() -> None:
-    PIPELINE_REGISTRY.register_pipeline(TASK, TranslationPipeline, AutoModelForSeq2SeqLM, type="text")
+    PIPELINE_REGISTRY.register_pipeline(TASK, TranslationPipeline, StoredModel, type="text")
     # With this mark, saving a pipeline would ship it as remote code, which every user then has to trust.
     del TranslationPipeline._registered_impl
+
+
+@dataclass
+class StoredModel:
+    """What `pipeline(model=PATH)` takes for the model's class. It only notes what to load.
+
+    `pipeline` would answer a refusal here by loading again and burying the message in tracebacks, so the
+    loading is left to `TranslationPipeline`.
+    """
+
+    path: str
+    options: dict[str, Any]
+    # `pipeline` reads these two before it hands the model over.
+    device = None
+    config = SimpleNamespace(_commit_hash=None)
+
+    @classmethod
+    def from_pretrained(cls, path: str, **options: Any) -> Self:
+        unused = ("trust_remote_code", "code_revision")  # no code from the checkpoint is run
+        kept = {name: value for name, value in options.items() if name[0] != "_" and name not in unused}
+        return cls(path, kept)
 
 
 class TranslationPipeline(Pipeline):
     """Takes the options of `Translator.translate`, and answers as transformers 4's pipeline did."""
 
-    _load_tokenizer = True
+    _load_tokenizer = False  # the loader reads it, with the model
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, **kwargs: Any) -> None:
+        from vanilla_transformer.checkpoints.loading import load_checkpoint
         from vanilla_transformer.translation.translator import LiveTranslator
 
-        super().__init__(*args, **kwargs)
+        stored = model.options if isinstance(model, StoredModel) else {}
+        if isinstance(tokenizer, str | tuple):  # a name, or a name and options
+            name, options = (tokenizer, {}) if isinstance(tokenizer, str) else tokenizer
+            hub_options = {key: stored[key] for key in ("revision", "token", "cache_dir") if key in stored}
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, **{"trust_remote_code": False} | hub_options | options
+            )
+        if isinstance(model, StoredModel):
+            model, tokenizer = load_checkpoint(model.path, tokenizer=tokenizer, **stored)
+            if stored.get("device_map") is not None and not hasattr(model, "hf_device_map"):
+                kwargs.setdefault("device", model.device)  # a map to one device leaves no other trace
+        elif tokenizer is None:
+            raise UserError("A model that is already loaded comes with no tokenizer: give tokenizer= too.")
+        super().__init__(model, tokenizer, **kwargs)
         self.translator = LiveTranslator(self.model, self.tokenizer)
 
     def __call__(self, inputs: str | Iterable[str], **kwargs: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Self
 
 import torch
 
+from vanilla_transformer.checkpoints.averaging import WeightAverage
 from vanilla_transformer.data.cache import file_digest
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.training.plan.recipes import Plan
 from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT, Schedule
-from vanilla_transformer.training.results.selection import Selection, WeightAverage
+from vanilla_transformer.training.results.selection import Selection
 
 MANIFEST, RUN_STATE = "manifest.json", "run_state.pt"
 

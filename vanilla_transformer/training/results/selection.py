@@ -1,12 +1,12 @@
 """Which weights a run ends with: those that validated best, or the average of its last snapshots."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from vanilla_transformer.checkpoints.averaging import WeightAverage, copy_weights
 from vanilla_transformer.training.plan.recipes import Plan
 
 Scores = dict[str, Any]
@@ -15,26 +15,6 @@ Scores = dict[str, Any]
 def is_better(scores: Scores, than: Scores) -> bool:
     """Loss breaks ties, as when BLEU is still 0 or already 100."""
     return not than or (scores["bleu"], -scores["loss"]) > (than["bleu"], -than["loss"])
-
-
-def copy_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
-
-
-@dataclass
-class WeightAverage:
-    """A running mean, so that any number of checkpoints take the memory of one."""
-
-    weights: dict[str, Tensor] = field(default_factory=dict)
-    count: int = 0
-
-    def add(self, weights: Mapping[str, Tensor]) -> None:
-        self.count += 1
-        if self.count == 1:
-            self.weights = copy_weights(weights)
-            return
-        for name, mean in self.weights.items():
-            mean.lerp_(weights[name].cpu(), 1 / self.count)
 
 
 @dataclass

@@ -1,15 +1,12 @@
-import json
-import shutil
-
 import pytest
 import torch
+from damaged_checkpoints import assert_refused, edit_json
 from safetensors.torch import load_file, save_file
 from short_translations import short_model
 from toy_checkpoints import PAIRS, save_checkpoint
 from toy_models import toy_model
 from transformers.utils import logging
 
-from vanilla_transformer import UserError
 from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.data.tokenizer import train_tokenizer
 
@@ -22,36 +19,25 @@ FILES = [
 ]
 
 
-@pytest.fixture
-def folder(checkpoint, tmp_path):
-    return shutil.copytree(checkpoint, tmp_path / "copy")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def assert_refused(folder, message):
-    with pytest.raises(UserError, match=message) as refusal:
-        load_checkpoint(folder)
-    assert "\n" not in str(refusal.value)
-
-
-def test_a_whole_checkpoint_loads_as_saved_and_leaves_logging_alone(checkpoint):
+def test_a_whole_checkpoint_loads_as_saved_and_leaves_logging_alone(saved):
     before = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    model, _ = load_checkpoint(checkpoint)
+    model, _ = load_checkpoint(saved)
     torch.testing.assert_close(model.state_dict(), short_model().state_dict(), rtol=0, atol=0)
     assert model.generation_config.max_extra_length == 2
     assert (logging.get_verbosity(), logging.is_progress_bar_enabled()) == before
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("kept", [None, 0, 0.5], ids=["missing", "empty", "truncated"])
+@pytest.mark.parametrize("kept", [0, 0.5], ids=["empty", "truncated"])
 def test_a_damaged_file_is_an_error(folder, name, kept):
     content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(len(content) * kept)])
+    assert_refused(folder, "copy")
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name != "generation_config.json"])
+def test_a_missing_file_is_an_error(folder, name):
     (folder / name).unlink()
-    if kept is not None:
-        (folder / name).write_bytes(content[: int(len(content) * kept)])
     assert_refused(folder, "copy")
 
 
