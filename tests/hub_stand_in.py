@@ -21,6 +21,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # id -> {file name: bytes}
+        self.private = set()  # ids
+        self.branches = {}  # (id, branch other than main) -> files
         self.requests = []
 
     def add(self, repo_id, folder):
@@ -53,6 +55,10 @@ def _digest(content):
     return hashlib.sha1(content).hexdigest()
 
 
+def _commit_id(files):
+    return _digest(repr(sorted((name, _digest(data)) for name, data in files.items())).encode())
+
+
 class Handler(BaseHTTPRequestHandler):
     def handle_request(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -63,29 +69,47 @@ class Handler(BaseHTTPRequestHandler):
         if path in ("/api/validate-yaml", "/api/whoami-v2"):
             return self.reply({"name": USER})
         for pattern, action in (
-            (rf"/api/models/{REPO}/preupload/.+", self.preupload),
-            (rf"/api/models/{REPO}/commit/.+", self.commit),
-            (rf"/api/models/{REPO}/tree/[^/]+", self.tree),
-            (rf"/api/models/{REPO}(?:/revision/.+)?", self.info),
-            (rf"/{REPO}/resolve/[^/]+/(.+)", self.download),
+            (rf"/api/models/{REPO}/preupload/(.+)", self.preupload),
+            (rf"/api/models/{REPO}/commit/(.+)", self.commit),
+            (rf"/api/models/{REPO}/tree/([^/]+)", self.tree),
+            (rf"/api/models/{REPO}/branch/()(.+)", self.branch),
+            (rf"/api/models/{REPO}(?:/revision/(.+))?", self.info),
+            (rf"/{REPO}/resolve/([^/]+)/(.+)", self.download),
         ):
             if match := re.fullmatch(pattern, path):
-                self.repo_id, *rest = match.groups()
-                self.files = self.server.repos.get(self.repo_id)
-                return self.missing("RepoNotFound") if self.files is None else action(*rest)
+                self.repo_id, revision, *rest = match.groups()
+                if self.repo_id not in self.server.repos:
+                    return self.missing("RepoNotFound")
+                self.files = self.files_at(revision or "main")
+                return self.missing("RevisionNotFound") if self.files is None else action(*rest)
         return self.missing("EntryNotFound")
 
     do_GET = do_HEAD = do_POST = handle_request
 
     @property
     def revision(self):
-        return _digest(repr(sorted((name, _digest(data)) for name, data in self.files.items())).encode())
+        return _commit_id(self.files)
+
+    def files_at(self, revision):
+        """A branch's files, by its name or its commit. An earlier commit of main gets main's present ones."""
+        main = self.server.repos[self.repo_id]
+        for (repo_id, branch), files in self.server.branches.items():
+            if repo_id == self.repo_id and revision in (branch, _commit_id(files)):
+                return files
+        return main if revision == "main" or re.fullmatch("[0-9a-f]{40}", revision) else None
 
     def create(self):
         request = json.loads(self.body)
         repo_id = f"{request.get('organization') or USER}/{request['name']}"
+        is_private = request.get("private") or request.get("visibility") == "private"
+        if is_private and repo_id not in self.server.repos:  # an existing repository stays as it is
+            self.server.private.add(repo_id)
         self.server.repos.setdefault(repo_id, {})
         self.reply({"url": f"{self.server.url}/{repo_id}"})
+
+    def branch(self, name):
+        self.server.branches.setdefault((self.repo_id, name), dict(self.files))
+        self.reply({})
 
     def preupload(self):
         files = json.loads(self.body)["files"]
@@ -109,9 +133,8 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def info(self):
-        self.reply(
-            {"id": self.repo_id, "sha": self.revision, "siblings": [{"rfilename": n} for n in self.files]}
-        )
+        about = {"id": self.repo_id, "sha": self.revision, "private": self.repo_id in self.server.private}
+        self.reply(about | {"siblings": [{"rfilename": name} for name in self.files]})
 
     def download(self, name):
         headers = {"X-Repo-Commit": self.revision}

@@ -15,7 +15,9 @@ from safetensors.torch import load_file
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.training.run import train
 
+FIXTURES = Path(__file__).parent / "fixtures" / "format_1"
 MODEL = {"encoder_layers": 1, "decoder_layers": 1, "d_model": 32, "d_ff": 48, "num_heads": 2}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Children are forked from one server that has done the slow imports, but has started no threads.
 SLOW_IMPORTS = [
@@ -45,6 +47,10 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
+def contents(folder):
+    return {file.relative_to(folder): file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
 def same_weights(first, second):
     first, second = weights(first), weights(second)
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
@@ -70,13 +76,25 @@ def before_call(patch, target, number, action):
     patch(owner, name, counted)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def train_command(folder):
+    """The command line's arguments for a run of a few steps into `folder`/model."""
+    demo_corpus(40, seed=0).rename_columns({"source": "en", "target": "zh"}).to_json(folder / "pairs.jsonl")
+    command = ["train", str(folder / "pairs.jsonl"), "--output", str(folder / "model")]
+    command += ["--source", "en", "--target", "zh", "--max-steps", "4", "--use-cpu", "--precision", "fp32"]
+    return command + [f"--set={name}={value}" for name, value in MODEL.items()]
+
+
 def run_processes(output, count=1, signal_at=None, **changes):
     """Train in `count` new processes and return their exit codes.
 
     With `signal_at` = (signal, function, n), the last one gets that signal at the function's nth call.
     """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     children = [
         PROCESSES.Process(target=_child, args=(output, rank, count, port, signal_at, changes))
         for rank in range(count)
@@ -96,7 +114,7 @@ def _child(output, rank, count, port, signal_at, changes):
     if count > 1:  # what torchrun sets
         launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
         launch |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        launch |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        launch |= LOOPBACK
         os.environ.update({name: str(value) for name, value in launch.items()})
     if signal_at and rank == count - 1:
         number, target, call = signal_at

@@ -41,10 +41,10 @@ def test_the_users_text_stays_text(unbroken, tmp_path, text):
     assert sum(" ".join(text.split()) in part for part in plain) == 4  # title, language, corpus, validation
 
 
-def test_only_a_hub_id_is_given_in_full(tmp_path, monkeypatch):
+def test_only_a_hub_id_is_named(tmp_path, monkeypatch):
     (tmp_path / "secret").mkdir()
     (tmp_path / "secret" / "train.en").touch()
     monkeypatch.chdir(tmp_path)
     for local in ("secret/train", tmp_path / "secret" / "train", str(tmp_path / "secret" / "train")):
-        assert describe_origin(local) == {"name": "train", "on_hub": False}
+        assert describe_origin(local) == {"name": "local files", "on_hub": False}
     assert describe_origin("wmt/wmt14") == {"name": "wmt/wmt14", "on_hub": True}

@@ -3,18 +3,16 @@
 import json
 import shutil
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from training_runs import before_call, history, weights
+from training_runs import FIXTURES, before_call, history, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import Translator, train
 from vanilla_transformer.training.loop import muon
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "format_1"
 FINISHED = FIXTURES / "finished"
 STEP = "vanilla_transformer.training.loop.trainer.TranslationTrainer.training_step"
 

@@ -2,10 +2,22 @@ import errno
 import resource
 import shutil
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from training_runs import before_call, history, run_processes, same_weights, toy_train, weights
+from training_runs import (
+    before_call,
+    contents,
+    history,
+    run_processes,
+    same_weights,
+    toy_train,
+    train_command,
+    weights,
+)
 
 from vanilla_transformer import UserError
 from vanilla_transformer.checkpoints.loading import load_checkpoint
@@ -30,7 +42,7 @@ def checkpoint_names(folder):
         ("transformers.Trainer._save_rng_state", 3, 4, 8),  # halfway through a save
         (f"{TRAINING}.results.output.OutputFolder.discard", 5, 3, 6),  # while old checkpoints are cleared
         (f"{TRAINING}.run.write_card", 1, 4, 20),  # while the final model is written
-        ("pathlib.Path.replace", 6, 4, None),  # while it moves into place
+        ("vanilla_transformer.checkpoints.publishing._write_record", 3, 4, None),  # while it moves into place
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(
@@ -95,6 +107,41 @@ def test_overwrite_discards_another_run_but_resumes_its_own(unfinished, tmp_path
     assert "Resuming" not in capsys.readouterr().out
     toy_train(unfinished, overwrite=True)
     assert "checkpoint-13" in capsys.readouterr().out
+
+
+def test_a_failed_run_gives_back_the_unfinished_one_that_it_displaced(unfinished, good):
+    shutil.copytree(good, unfinished, dirs_exist_ok=True)
+    before = {name: data for name, data in contents(unfinished).items() if data}
+    with pytest.raises(UserError, match="unchanged"):
+        toy_train(unfinished, learning_rate=1e12, overwrite=True, save_steps=1)
+    assert {name: data for name, data in contents(unfinished).items() if data} == before
+
+
+def test_a_run_killed_before_it_saves_leaves_the_displaced_one_to_resume(unfinished, unbroken, capsys):
+    assert run_processes(unfinished, signal_at=(signal.SIGKILL, STEP, 2), seed=1, overwrite=True) != [0]
+    toy_train(unfinished)
+    assert "checkpoint-13" in capsys.readouterr().out and same_weights(unfinished, unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_mapped_file_is_deleted(unfinished, good, monkeypatch):
+    def check_maps(*_):
+        mapped.append(str(unfinished.parent) in Path("/proc/self/maps").read_text())
+
+    mapped = []
+    for options in ({"output": unfinished}, {"output": good, "from_checkpoint": good, "overwrite": True}):
+        before_call(monkeypatch.setattr, f"{TRAINING}.results.output.OutputFolder.discard", 1, check_maps)
+        toy_train(**options)
+    assert mapped == [False, False]
+
+
+def test_a_closed_pipe_does_not_cost_the_model(tmp_path):
+    command = [sys.executable, "-m", "vanilla_transformer", *train_command(tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert process.returncode == 0
+    load_checkpoint(tmp_path / "model")
 
 
 def test_a_damaged_checkpoint_is_passed_over(unfinished, unbroken, tmp_path):
@@ -167,7 +214,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_good_weights(tmp_path, mon
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     first = OutputFolder(tmp_path)
-    first.claim({}, overwrite=False)
+    first.claim({})
     with pytest.raises(UserError, match="Another run"):
         toy_train(tmp_path)
     assert first.work.exists()

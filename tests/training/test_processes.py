@@ -1,11 +1,23 @@
 """`train` on two real processes, which talk over loopback."""
 
 import json
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
-from training_runs import history, run_processes, same_weights, toy_train, weights
+from training_runs import (
+    LOOPBACK,
+    free_port,
+    history,
+    run_processes,
+    same_weights,
+    toy_train,
+    train_command,
+    weights,
+)
 
 from vanilla_transformer.data.demo import demo_corpus
 
@@ -44,8 +56,36 @@ def test_a_signal_to_one_process_stops_both_and_resuming_is_exact(tmp_path):
 
 
 def test_processes_agree_on_when_time_is_up(tmp_path):
-    assert run_processes(tmp_path, count=2, max_steps=None, max_minutes=0.08, patience=0) == [0, 0]
+    options = {"max_steps": None, "max_minutes": 0.25, "patience": 0, "precision": "fp32"}
+    assert run_processes(tmp_path, count=2, **options) == [0, 0]
     assert summary_of(tmp_path)["ending"] == "time"
+
+
+def launch(*launchers, command):
+    """Start each launcher on the command, and return their exit codes."""
+    lines = [
+        [sys.executable, "-m", *line.split(), "-m", "vanilla_transformer", *command] for line in launchers
+    ]
+    nodes = [subprocess.Popen(line, env=os.environ | LOOPBACK) for line in lines]
+    try:
+        return [node.wait(timeout=600) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+def test_two_nodes_train_as_the_docs_start_them(tmp_path):
+    line = f"--nproc-per-node 1 --master-addr 127.0.0.1 --master-port {free_port()}"
+    nodes = [f"torch.distributed.run --nnodes 2 --node-rank {rank} {line}" for rank in (0, 1)]
+    assert launch(*nodes, command=[*train_command(tmp_path), "--save-steps", "2"]) == [0, 0]
+    assert summary_of(tmp_path / "model")["processes"] == 2
+    assert len(list((tmp_path / "model" / "checkpoint-2").glob("rng_state_*"))) == 2
+
+
+def test_accelerate_launches_two_processes(tmp_path):
+    line = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()}"
+    assert launch(f"accelerate.commands.launch {line}", command=train_command(tmp_path)) == [0]
+    assert summary_of(tmp_path / "model")["processes"] == 2
 
 
 def test_processes_stop_together_when_the_loss_is_not_finite(tmp_path):

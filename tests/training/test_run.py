@@ -1,25 +1,21 @@
 import json
 import os
-import random
 import shutil
 from dataclasses import asdict
 
 import pytest
 import torch
 from datasets import Dataset, concatenate_datasets
-from marian_checkpoints import WORDS, save_marian
 from toy_models import toy_model
 from training_runs import MODEL, history, same_weights, toy_train, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import UserError
-from vanilla_transformer.checkpoints.loading import load_checkpoint
-from vanilla_transformer.convert.run import convert
+from vanilla_transformer.checkpoints.ownership import RECORD, our_files
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.training.loop import clock
 from vanilla_transformer.training.loop.trainer import TranslationTrainer
 from vanilla_transformer.training.loop.validation import Validation
-from vanilla_transformer.training.results.output import OutputFolder
 from vanilla_transformer.training.results.resuming import RUN_STATE, RunState
 
 
@@ -35,9 +31,8 @@ def test_the_output_is_a_stock_checkpoint(unbroken):
     assert losses[-1]["loss"] < losses[0]["loss"] - 0.3
 
 
-def test_every_file_of_a_model_is_guarded_against_overwriting(unbroken):
-    written = {file for file in unbroken.iterdir() if file.is_file()}
-    assert written == set(OutputFolder(unbroken).model_files())
+def test_every_file_of_a_model_is_known_to_be_ours(unbroken):
+    assert our_files(unbroken) == {file.name for file in unbroken.iterdir() if file.is_file()} - {RECORD}
 
 
 def test_files_are_read_and_what_is_left_out_is_reported(tmp_path, capsys):
@@ -85,18 +80,23 @@ def test_held_out_sources_are_not_trained_on(tmp_path):
     assert (summary["training_pairs"], summary["scores"]["segments"]) == (76, 4)
 
 
-@pytest.mark.parametrize("name", ["README.md", "config.json", "loss.py", "checkpoint-5"])
-def test_a_users_file_is_not_overwritten(tmp_path, name):
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    "name", ["README.md", "config.json", "tokenizer.json", "attention.py", "checkpoint-5"]
+)
+def test_a_users_file_in_the_way_is_refused_before_training(tmp_path, capsys, name, overwrite):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(UserError, match="--overwrite"):
-        toy_train(tmp_path)
+    with pytest.raises(UserError, match=name):
+        toy_train(tmp_path, overwrite=overwrite)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    assert "Schedule" not in capsys.readouterr().out
 
 
 def test_overwriting_replaces_the_model_and_nothing_else(unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "model")
-    (folder / "notes.txt").write_text("mine")
-    (folder / "source.spm").write_text("of an earlier tokenizer")
+    mine = [folder / name for name in ("notes.txt", "vocab.json", "model.bin", "source.spm")]
+    for file in mine:
+        file.write_text("mine")
     with pytest.raises(UserError, match="already holds a model"):
         toy_train(folder)
     with pytest.raises(UserError, match="would delete"):
@@ -110,8 +110,8 @@ def test_overwriting_replaces_the_model_and_nothing_else(unbroken, tmp_path):
 
     toy_train(folder, max_steps=2, overwrite=True)
     assert not same_weights(folder, unbroken)
-    assert (folder / "notes.txt").read_text() == "mine"
-    assert not (folder / "source.spm").exists() and not list(folder.glob("checkpoint-*"))
+    assert all(file.read_text() == "mine" for file in mine)
+    assert not list(folder.glob("checkpoint-*"))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,11 @@ def test_overwriting_replaces_the_model_and_nothing_else(unbroken, tmp_path):
         ({"report_to": "none_such"}, "none_such"),
         ({"resume_from_checkpoint": "x"}, "resumes by itself"),
         ({"from_checkpoint": "x", "preset": "base"}, "leave out preset"),
+        ({"revision": "main"}, "add --from"),
+        ({"language_tag": "deu"}, "add --from"),
+        ({"model_class": torch.nn.Linear}, "cannot be Linear"),
+        ({"model_class": "MyModel"}, "cannot be a str"),
+        ({"max_minutes": 0.02}, "no time to train"),
         ({"batch_tokens": 3}, "larger batches"),
         ({"validation": Dataset.from_dict({"source": [" "], "target": ["x"]})}, "No validation pair"),
     ],
@@ -145,7 +150,6 @@ def test_a_bad_request_is_one_line_and_leaves_nothing(tmp_path, changes, words):
 
 
 def test_trainers_own_arguments_take_effect(tmp_path):
-    pytest.importorskip("tensorboard")
     summary = toy_train(
         tmp_path,
         max_steps=None,
@@ -272,30 +276,6 @@ def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken,
         0 < (after[name] - before[name]).abs().max() < 0.01 for name in before if "k_proj.bias" not in name
     )
     for file in tuned.iterdir():
-        assert os.fsencode(tmp_path) not in file.read_bytes(), file.name
-
-
-@pytest.mark.parametrize("separate", [False, True])
-def test_an_imported_marian_model_is_fine_tuned_with_its_own_tokenizer(tmp_path, separate):
-    save_marian(tmp_path / "marian", separate=separate)
-    convert(tmp_path / "marian", tmp_path / "base")
-    chooser = random.Random(0)
-    corpus = Dataset.from_dict(
-        {
-            side: [" ".join(chooser.choices(WORDS[side], k=3)) for _ in range(60)]
-            for side in ("source", "target")
-        }
-    )
-    options = {"from_checkpoint": tmp_path / "base", "source": "en", "target": "de", "learning_rate": 0.01}
-    toy_train(tmp_path / "tuned", corpus, max_steps=10, eval_steps=5, eval_on_start=True, **options)
-
-    losses = [entry["eval_loss"] for entry in history(tmp_path / "tuned", "eval_loss")]
-    assert losses[-1] < losses[0]
-    (base, _), (tuned, tokenizer) = (load_checkpoint(tmp_path / name) for name in ("base", "tuned"))
-    assert type(tokenizer).__name__ == "MarianTokenizer"
-    assert tuned.generation_config == base.generation_config
-    assert weights(tmp_path / "tuned").keys() == weights(tmp_path / "base").keys()
-    for file in (tmp_path / "tuned").iterdir():
         assert os.fsencode(tmp_path) not in file.read_bytes(), file.name
 
 

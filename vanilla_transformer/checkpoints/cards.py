@@ -1,4 +1,4 @@
-"""The model card. It may be published, so it holds no sentence of the corpus and no local path."""
+"""The model card. It may be published, so it holds no sentence of the corpus and no name of a user's file."""
 
 import html
 import json
@@ -10,6 +10,10 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedConfig
+
+from vanilla_transformer.errors import one_line
+from vanilla_transformer.model.hf_subclasses import STOCK_NAMES
+from vanilla_transformer.text.hub_ids import is_hub_id
 
 CARD = """\
 ---
@@ -24,19 +28,7 @@ d_ff {config.d_ff}, {config.num_heads} heads and a vocabulary of {config.vocab_s
 
 ## Use
 
-```python
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-checkpoint = {checkpoint}
-model = AutoModelForSeq2SeqLM.from_pretrained(checkpoint, trust_remote_code=True)
-tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=True)
-inputs = tokenizer(["Hello."], return_tensors="pt", padding=True)
-print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))
-```
-
-`trust_remote_code` runs the Python files beside the weights. It is not needed after
-`import vanilla_transformer`.
-
+{usage}
 {sections}
 ## Limits
 
@@ -44,20 +36,39 @@ The model translates one sentence at a time, in one direction. It knows only tex
 can repeat that data's errors and biases. The data's terms of use may also bind the model.
 """
 
+USAGE = """\
+```python
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+checkpoint = {checkpoint}
+model = AutoModelForSeq2SeqLM.from_pretrained(checkpoint, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=True)
+inputs = tokenizer([{sentence}], return_tensors="pt", padding=True)
+print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))
+```
+
+`trust_remote_code` runs the Python files beside the weights. It is not needed after
+`import vanilla_transformer`.
+"""
+SUBCLASS_USAGE = """\
+The model is of the class {name}, a subclass of `VanillaTransformerForConditionalGeneration` from the
+`vanilla-transformer` package. Import the module that defines that class, and then load the model with its
+`from_pretrained` or with `vanilla_transformer.Translator`.
+"""
+
 NOT_LANGUAGES = {"src", "tgt", "trg", "ref", "in", "out"}  # column names and suffixes that look like codes
 
 
+def is_our_card(text: str) -> bool:
+    return "\n- vanilla-transformer\n" in text and text.endswith("terms of use may also bind the model.\n")
+
+
 def describe_origin(origin: object) -> dict[str, Any]:
-    """A corpus or checkpoint as the public may see it: its Hub id, or only the last part of its path."""
-    if not isinstance(origin, str | os.PathLike):
-        return {"name": "a dataset in memory", "on_hub": False}
-    path = Path(origin).expanduser()
-    looks_like_id = isinstance(origin, str) and re.fullmatch(
-        r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", origin, re.ASCII
-    )
-    if looks_like_id and not path.parent.is_dir():
-        return {"name": str(origin).partition(":")[0], "on_hub": True}
-    return {"name": Path(os.path.abspath(path)).name, "on_hub": False}  # noqa: PTH100 (keeps a link's name)
+    """A corpus or checkpoint as the public may see it. Even a file's name can say too much."""
+    if isinstance(origin, str) and is_hub_id(origin):
+        return {"name": origin.partition(":")[0], "on_hub": True}
+    is_path = isinstance(origin, str | os.PathLike)
+    return {"name": "local files" if is_path else "a dataset in memory", "on_hub": False}
 
 
 def write_card(
@@ -96,7 +107,7 @@ def write_card(
             ),
         ]
         dataset: dict[str, Any] = {
-            "dataset_name": _one_line(validation["name"]),
+            "dataset_name": one_line(validation["name"]),
             "dataset_type": validation["name"] if validation["on_hub"] else "custom",
         }
         results = [
@@ -110,26 +121,31 @@ def write_card(
             )
             for key, label in metrics.items()
         ]
-        metadata |= {"metrics": list(metrics), "eval_results": results, "model_name": _one_line(name)}
-    _write(folder, config, name, hub_id, lines, metadata)
+        metadata |= {"metrics": list(metrics), "eval_results": results, "model_name": one_line(name)}
+    _write(folder, config, name, hub_id, lines, metadata, summary.get("language_tag"))
 
 
 def write_average_card(
     folder: Path, config: PreTrainedConfig, name: str, paths: Sequence[str | os.PathLike[str]]
 ) -> None:
-    lines = ["## Recipe\n", "The mean of these checkpoints' weights. It has not been scored.\n"]
-    lines += [f"- {as_text(describe_origin(path)['name'])}" for path in paths]
+    lines = ["## Recipe\n", f"The mean of the weights of {len(paths)} checkpoints. It has not been scored.\n"]
+    lines += [f"- {as_text(origin['name'])}" for origin in map(describe_origin, paths) if origin["on_hub"]]
     _write(folder, config, name, None, lines, {})
 
 
 def as_text(text: str) -> str:
     """Escape what Markdown or HTML would act on. An underscore inside a word is already plain."""
-    escaped = re.sub(r"[\\`*\[\]|#~${}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    escaped = re.sub(r"[\\`*\[\]|#~${}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
     return html.escape(escaped, quote=False)
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+def _usage(config: PreTrainedConfig, hub_id: str | None, language_tag: str | None) -> str:
+    for name in set(config.architectures or ()) - set(STOCK_NAMES):
+        return SUBCLASS_USAGE.format(name=as_text(name))  # the folder lacks its code, so no snippet would run
+    return USAGE.format(
+        checkpoint=json.dumps(hub_id) if hub_id else '"."  # this folder',
+        sentence=json.dumps(f"{language_tag} Hello." if language_tag else "Hello."),
+    )
 
 
 def _write(
@@ -139,6 +155,7 @@ def _write(
     hub_id: str | None,
     lines: list[str],
     metadata: dict[str, Any],
+    language_tag: str | None = None,
 ) -> None:
     source, target = (getattr(config, f"{side}_language", None) for side in ("source", "target"))
     codes = [re.split("[-_]", language.lower())[0] for language in (source, target) if language]
@@ -155,7 +172,7 @@ def _write(
         name=as_text(name),
         pair=f" from {as_text(source)} to {as_text(target)}" if source and target else "",
         config=config,
-        checkpoint=json.dumps(hub_id) if hub_id else '"."  # this folder',
+        usage=_usage(config, hub_id, language_tag),
         sections="\n".join(lines) + "\n",
     )
     (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")

@@ -1,64 +1,121 @@
-"""The folder that a conversion writes to. A failure leaves it as it was."""
+"""Putting a model into a folder, for `train`, `convert` and `average`.
 
-import tempfile
-from collections.abc import Callable
+The model is written to a staging folder first, so a failure leaves the destination as it was. Only files
+that we wrote are ever replaced, and a mix of two models can never be loaded.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vanilla_transformer import model as model_package
-from vanilla_transformer.errors import UserError
+from vanilla_transformer.checkpoints.ownership import RECORD, describe, our_files
+from vanilla_transformer.errors import UserError, one_line
+from vanilla_transformer.files import flush_to_disk, keep_mode, sole_writer, written_whole
 
-# What a saved model consists of, in any of the formats. Other files are the user's, and are left alone.
-MODEL_FILES = [
-    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
-    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "pytorch_model.bin"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "target_vocab.json", "merges.txt", "source.spm", "target.spm"),
-    *("model.bin", "shared_vocabulary.json", "source_vocabulary.json", "target_vocabulary.json"),
-    *(file.name for file in Path(model_package.__file__).parent.glob("[!_]*.py")),
-]
+# We write none of these, but `from_pretrained` would apply them to the new model.
+APPLIED_ON_LOADING = ("adapter_config.json", "added_tokens.json", "special_tokens_map.json")
 
 
 def check_destination(folder: Path, source: str, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file: give a folder as the destination.")
+    """What can be refused before the model is made from `source`."""
     if folder.resolve() == Path(source).resolve():
         raise UserError(f"Writing to {folder} would replace the source: choose another destination.")
-    if not overwrite:
-        _refuse(folder, _model_files(folder))
+    check_room(folder, ["config.json"], overwrite)
+
+
+def check_room(folder: Path, names: Iterable[str], overwrite: bool) -> None:
+    """Refuse unless files with these names can be put into `folder` at no cost to the user."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file: give a folder as the destination.")
+    ours = our_files(folder)
+    if ours and not overwrite:
+        raise UserError(f"{folder} already holds a model: choose another destination, or add --overwrite.")
+    clashes = [
+        name
+        for name in sorted({*names, *APPLIED_ON_LOADING} - ours - {RECORD})
+        if os.path.lexists(folder / name)
+    ]
+    if clashes:
+        raise UserError(
+            f"The model would clash with your {', '.join(clashes)} in {folder}, and --overwrite replaces "
+            "only what this program wrote: move what is yours, or choose another destination."
+        )
 
 
 def write_whole(folder: Path, write: Callable[[Path], None], overwrite: bool) -> None:
-    """Have `write` fill a temporary folder, and only then put its files in the place of an earlier model."""
-    is_new = not folder.exists()
+    """Have `write` fill a staging folder, and only then put its files in the place of an earlier model."""
+    staged = folder / ".publishing"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=folder) as staging:
-            write(Path(staging))
-            # config.json goes first and comes last, so a mix of two models is never loaded.
-            files = sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json")
-            if not overwrite:
-                _refuse(folder, [file for file in files if (folder / file.name).exists()])
-            for file in _model_files(folder):
-                file.unlink()
-            for file in files:
-                file.replace(folder / file.name)
+        with holding(folder):
+            shutil.rmtree(staged, ignore_errors=True)  # left by a process that was killed
+            staged.mkdir()
+            try:
+                write(staged)
+                finish_staging(staged)
+                publish(staged, folder, overwrite)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
     except UserError:
         raise
     except Exception as error:  # safetensors and tokenizers have errors of their own for a full disk
-        cause = " ".join(str(error).split())
-        raise UserError(f"Cannot write to {folder} ({cause}): choose another destination.") from error
-    finally:
-        if is_new and folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _model_files(folder: Path) -> list[Path]:
-    return [file for pattern in MODEL_FILES for file in folder.glob(pattern)]
-
-
-def _refuse(folder: Path, in_the_way: list[Path]) -> None:
-    if in_the_way:
         raise UserError(
-            f"{folder} already holds a model or a file named like part of one ({in_the_way[0].name}): "
-            "choose another destination, or add --overwrite."
-        )
+            f"Cannot write to {folder} ({one_line(error)}): choose another destination."
+        ) from error
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Create `folder` and keep other writers out. A new folder that stays empty is removed again."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with sole_writer(folder, folder / ".writing.lock"):
+            yield
+    finally:
+        if is_new:
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
+
+
+def finish_staging(staged: Path) -> None:
+    """Put the files on the disk, with the mode that the umask gives. safetensors makes its own private."""
+    mode = staged.stat().st_mode & 0o666  # the folder is new, so its mode shows the umask
+    for file in staged.iterdir():
+        with suppress(PermissionError):  # some network and FAT file systems have no modes to set
+            file.chmod(mode)
+        flush_to_disk(file)
+
+
+def publish(staged: Path, folder: Path, overwrite: bool) -> None:
+    """Move the staged files into `folder`, which the caller is `holding`. It can be repeated if killed."""
+    if not (staged / "config.json").exists():  # it moves last, so everything has arrived
+        return
+    for draft in [*staged.glob(f"{RECORD}.*.partial"), *folder.glob(f"{RECORD}.*.partial")]:
+        draft.unlink()  # left by a process that was killed
+    if not (staged / RECORD).exists():
+        _write_record(staged, describe(staged.iterdir()))
+    record = json.loads((staged / RECORD).read_bytes())
+    waiting = {file.name for file in staged.iterdir()} & record.keys()
+    has_begun = len(waiting) < len(record)
+    check_room(folder, waiting, overwrite or has_begun)
+
+    old = our_files(folder)
+    for name in waiting:
+        keep_mode(folder / name, staged / name)
+    _write_record(folder, dict.fromkeys(old) | dict.fromkeys(record))  # until the end, both models are ours
+    (folder / "config.json").unlink(missing_ok=True)  # without it, the folder cannot be loaded
+    for name in old - record.keys():
+        (folder / name).unlink()
+    for name in sorted(waiting - {"config.json"}):
+        (staged / name).replace(folder / name)
+    _write_record(folder, record)
+    (staged / "config.json").replace(folder / "config.json")
+
+
+def _write_record(folder: Path, record: dict[str, str | None]) -> None:
+    with written_whole(folder / RECORD) as draft:
+        draft.write_text(json.dumps(record, indent=2), encoding="utf-8")
+        flush_to_disk(draft)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from pickle import UnpicklingError
@@ -12,23 +13,31 @@ import xxhash
 from transformers import PreTrainedModel, TrainingArguments
 
 from vanilla_transformer.checkpoints.cards import describe_origin, write_card
-from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.checkpoints.ownership import CURVES, HISTORY, SUMMARY
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.files import outliving_readers
+from vanilla_transformer.model.hf_subclasses import STOCK_NAMES
 from vanilla_transformer.plots.figures import plot_training_curves
+from vanilla_transformer.training.loop.building import Start, as_requested_class, load_start
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.loop.prepared import Prepared, prepare
 from vanilla_transformer.training.loop.trainer import TranslationTrainer
 from vanilla_transformer.training.plan.arguments import build_arguments, gather_options, keeps_checkpoints
-from vanilla_transformer.training.plan.request import Request
+from vanilla_transformer.training.plan.budget import affordable_bytes
+from vanilla_transformer.training.plan.machine import Machine
+from vanilla_transformer.training.plan.recipes import count_parameters
+from vanilla_transformer.training.plan.request import Request, config_class_of
 from vanilla_transformer.training.plan.splits import Corpus, read_corpora
 from vanilla_transformer.training.processes import on_main_process, say
-from vanilla_transformer.training.results import uploading
-from vanilla_transformer.training.results.output import CURVES, HISTORY, SUMMARY, OutputFolder
-from vanilla_transformer.training.results.resuming import list_checkpoints
+from vanilla_transformer.training.results import delivery, uploading
+from vanilla_transformer.training.results.output import OutputFolder
+
+SMALL_VOCABULARY = 4000  # stands in for the one that is not learned yet, when estimating a model's speed
 
 
+@outliving_readers()
 def train(
     corpus: Corpus,
     *,
@@ -40,6 +49,9 @@ def train(
     max_minutes: float | None = None,
     recipe: str = "default",
     from_checkpoint: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    language_tag: str | None = None,
+    model_class: type[PreTrainedModel] | None = None,
     vocab_size: int | None = None,
     precision: str | None = None,
     encoding: str | None = None,
@@ -51,61 +63,107 @@ def train(
     """Train a translation model into the folder `output`, or resume the same call if it was interrupted.
 
     `corpus` and `validation` are anything that `read_corpus` reads, or a Dataset with columns source and
-    target. `model_settings` are fields of the config. Further keywords are fields of
-    `Seq2SeqTrainingArguments` or of `recipes.Plan`. Whatever is not given is chosen to suit the corpus,
-    the machine and `max_minutes`, within which the whole call ends.
+    target. `model_class` is a subclass of the model, and `model_settings` are fields of its config.
+    `revision` is that of `from_checkpoint` on the Hub, and `language_tag` goes before each source for a
+    model that writes several languages. Further keywords are fields of `Seq2SeqTrainingArguments` or of
+    `recipes.Plan`. Whatever is not given is chosen to suit the corpus, the machine and `max_minutes`,
+    within which the whole call ends.
 
     Returns the summary that is also saved as training_summary.json: data, plan, validation scores and times.
     """
     clock = Clock(max_minutes)
     config_settings, options = gather_options(
-        model_settings or {}, trainer_arguments | {"precision": precision}
+        model_settings or {}, trainer_arguments | {"precision": precision}, config_class_of(model_class)
     )
-    fine_tuning = from_checkpoint is not None
     request = Request(
-        source, target, preset, vocab_size, recipe, max_minutes, fine_tuning, config_settings, options
+        source=source,
+        target=target,
+        preset=preset,
+        vocab_size=vocab_size,
+        recipe=recipe,
+        max_minutes=max_minutes,
+        fine_tuning=from_checkpoint is not None,
+        model_class=model_class,
+        language_tag=language_tag,
+        config_settings=config_settings,
+        options=options,
     )
-    folder = OutputFolder(output)
+    folder = OutputFolder(output, overwrite)
     arguments = build_arguments(folder.path, options)
-    on_main_process(lambda: folder.refuse_finished_model(overwrite))
+    on_main_process(folder.check_early)
+    base = _load_base(request, from_checkpoint, revision, folder)
 
-    base = None
-    if from_checkpoint is not None:
-        folder.refuse_own_checkpoint(from_checkpoint)
-        base = load_checkpoint(from_checkpoint)
-        request.source = source or base[0].config.source_language
-        request.target = target or base[0].config.target_language
+    # The first process's hardware stands for all, as machines that differ would otherwise plan differently.
+    machine = on_main_process(lambda: Machine.of(arguments.device, arguments.world_size))
+    text_limit = on_main_process(lambda: _text_limit(request, base, machine, folder))
     with arguments.main_process_first():  # the others then find the result in the cache
-        pairs, validation_pairs = read_corpora(corpus, validation, request.source, request.target, encoding)
+        splits = read_corpora(corpus, validation, request.source, request.target, encoding, text_limit)
     settings = request.settings() | {
-        "corpus": fingerprint(pairs),
-        "validation": fingerprint(validation_pairs),
+        "corpus": fingerprint(splits.training),
+        "validation": fingerprint(splits.validation),
         "from_checkpoint": base and _fingerprint_weights(base[0]),
         "processes": arguments.world_size,
     }
 
     try:
-        on_main_process(lambda: folder.claim(settings, overwrite))
-        hub_id = (
-            on_main_process(lambda: uploading.create_repository(folder.path, arguments))
-            if push_to_hub
-            else None
-        )
+        on_main_process(lambda: folder.claim(settings, text_limit=text_limit))
+        hub_id = None
+        if push_to_hub:
+            hub_id = on_main_process(lambda: uploading.create_repository(folder.path, arguments, overwrite))
         if not on_main_process(lambda: folder.has_final_model):
             checkpoint = on_main_process(folder.checkpoint_to_resume)
             with arguments.main_process_first():
-                run = prepare(request, pairs, validation_pairs, arguments, base, checkpoint)
+                run = prepare(request, splits, arguments, machine, base, checkpoint)
+            on_main_process(lambda: folder.check_room(_names_of_files(run)))
+            if checkpoint is None:
+                on_main_process(clock.refuse_if_spent)
             origins = {
                 "corpus": describe_origin(corpus),
                 "validation": None if validation is None else describe_origin(validation),
-                "fine_tuned_from": describe_origin(from_checkpoint) if fine_tuning else None,
+                "fine_tuned_from": describe_origin(from_checkpoint) if base else None,
             }
             _train_and_stage(request, run, checkpoint, clock, folder, origins, hub_id)
-        return on_main_process(lambda: _deliver(folder, request, arguments, hub_id))
+        return on_main_process(
+            lambda: delivery.deliver(folder, arguments, hub_id, keeps_checkpoints(options))
+        )
     except UnpicklingError as error:  # torch.load refused, as it is only ever called with weights_only
         raise UserError(f"The last checkpoint in {output} holds more than tensors: delete it.") from error
     finally:
         folder.release(finished=False)
+
+
+def _load_base(
+    request: Request, path: str | os.PathLike[str] | None, revision: str | None, folder: OutputFolder
+) -> Start | None:
+    """The model to fine-tune, whose languages fill in those that the request leaves open."""
+    if path is None:
+        if revision is not None:
+            raise UserError("--revision names a version of the model to fine-tune: add --from.")
+        return None
+    folder.refuse_own_checkpoint(path)
+    model, tokenizer = load_start(path, revision)
+    request.source = request.source or model.config.source_language
+    request.target = request.target or model.config.target_language
+    return as_requested_class(model, request), tokenizer
+
+
+def _text_limit(request: Request, base: Start | None, machine: Machine, folder: OutputFolder) -> int | None:
+    """How many bytes of the corpus to use. A resumed run keeps its limit, even on another machine."""
+    if request.max_minutes is None:
+        return None
+    if record := folder.record_of(request.settings()):
+        return record.get("text_limit")
+    preset = request.preset or ("base" if request.recipe == "paper" else "tiny")
+    config = base[0].config if base else request.new_config(preset, request.vocab_size or SMALL_VOCABULARY)
+    return affordable_bytes(request.max_minutes, machine, count_parameters(config))
+
+
+def _names_of_files(run: Prepared) -> list[str]:
+    """Those of the tokenizer and of the model's code, so that a clash is found before training."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run.tokenizer.save_pretrained(scratch)
+        run.model.config.save_pretrained(scratch)
+        return [file.name for file in Path(scratch).iterdir()]
 
 
 def _train_and_stage(
@@ -117,14 +175,16 @@ def _train_and_stage(
     origins: dict[str, Any],
     hub_id: str | None,
 ) -> None:
-    arguments = build_arguments(folder.path, request.options, run.state.plan)
+    is_subclass = type(run.model).__name__ not in STOCK_NAMES
+    arguments = build_arguments(folder.path, request.options, run.state.plan, is_subclass)
     trainer = TranslationTrainer(run, arguments, request.options, clock, folder)
     _announce(request, run, arguments, checkpoint)
     on_main_process(folder.begin)
 
     def write(staged: Path) -> None:
         save_model(run.model, run.tokenizer, staged)
-        write_card(staged, run.model.config, folder.path.resolve().name, hub_id, summary)
+        name = hub_id.rpartition("/")[2] if hub_id else folder.path.resolve().name
+        write_card(staged, run.model.config, name, hub_id, summary)
         trainer.state.save_to_json(staged / HISTORY)
         plot_training_curves(trainer.state.log_history).savefig(staged / CURVES)
         summary["seconds"] = clock.total | {"total": clock.elapsed}
@@ -134,31 +194,8 @@ def _train_and_stage(
         summary = trainer.fit(checkpoint) | origins | run.counts
         summary |= {"recipe": request.recipe, "plan": asdict(run.state.plan), "seed": arguments.seed}
         summary |= {"hardware": _describe_hardware(arguments), "processes": arguments.world_size}
-        on_main_process(lambda: folder.stage_final_model(write))
-
-
-def _deliver(
-    folder: OutputFolder, request: Request, arguments: TrainingArguments, hub_id: str | None
-) -> dict[str, Any]:
-    """Safe to repeat, so a run that is killed here or fails to upload goes on from here."""
-    files = folder.publish()
-    summary = json.loads((folder.path / SUMMARY).read_text(encoding="utf-8"))
-    diverged = summary["ending"] == "diverged"
-    if hub_id and not diverged:
-        uploading.upload(folder.path, files, hub_id, arguments)
-    if not keeps_checkpoints(request.options):
-        folder.discard(list_checkpoints(folder.path))
-    folder.release(finished=True)
-    if diverged:
-        raise UserError(
-            f"The loss stopped being finite after step {summary['steps']:,}, and {folder.path} keeps the "
-            f"last good weights: train with a --learning-rate below {summary['plan']['learning_rate']:.2g}, "
-            "and --overwrite or another output."
-        )
-    scores = summary["scores"]
-    say(f"Kept {summary['weights']}: validation BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}.")
-    say(f"Saved to {folder.path}" + (f" and uploaded to {hub_id}" if hub_id else ""))
-    return summary
+        summary |= {"language_tag": request.language_tag} if request.language_tag else {}
+        on_main_process(lambda: delivery.stage(folder, summary, write))
 
 
 def _announce(request: Request, run: Prepared, arguments: TrainingArguments, checkpoint: Path | None) -> None:

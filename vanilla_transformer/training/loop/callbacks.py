@@ -43,7 +43,7 @@ class Pace(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        state.compute_steps(args, state.max_steps)  # or a resumed run ignores new save and log intervals
+        state.compute_steps(args, state.max_steps)  # a resumed run may have new save and log intervals
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from vanilla_transformer.errors import UserError
+
 SAVE_INTERVAL_SECONDS = 30
 SAVE_TIME_SHARE = 0.02  # a large model is saved less often
-FINAL_VALIDATIONS = 2.3  # of the last weights and of the average, with a margin
+FINAL_VALIDATIONS = 2.3  # time to keep back: the last weights and their average are validated
 UNTRAINED_VALIDATION_COST = 3  # training tokens per validation token: a young model writes long outputs
 
 
@@ -17,8 +19,8 @@ class Clock:
         self.started = time.monotonic()
         self.budget = 60 * max_minutes if max_minutes else math.inf
         self.deadline = math.inf
-        self.latest: dict[str, float] = {}  # seconds that each kind of work took last time ...
-        self.total: dict[str, float] = defaultdict(float)  # ... and in all
+        self.latest: dict[str, float] = {}  # seconds that each kind of work took last time
+        self.total: dict[str, float] = defaultdict(float)  # seconds that each kind has taken in all
         self.last_step_ended: float | None = None
         self.last_saved = self.started
         self.quickest_step = math.inf
@@ -32,15 +34,25 @@ class Clock:
     def is_out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
 
+    @property
+    def seconds_to_train(self) -> float:
+        reserve = min(max(3, self.budget / 5), 14)  # for starting Python, and for writing the model
+        return self.budget - reserve - self.elapsed
+
+    def refuse_if_spent(self) -> None:
+        if self.seconds_to_train <= 0:
+            raise UserError(
+                f"--max-minutes {self.budget / 60:g} leaves no time to train, after {self.elapsed:.0f} "
+                "seconds of preparation and with the model still to be saved: give more."
+            )
+
     def start_training(self, progress: float, validation_batches: float) -> None:
         """A resumed run gets the share of the time that it had left."""
         self.total["preparation"] = self.elapsed
         self.last_saved = time.monotonic()
         self.steps_per_validation = UNTRAINED_VALIDATION_COST * validation_batches
         if self.budget < math.inf:
-            # For starting Python, and for writing the model and curves.
-            spare = min(max(3, self.budget / 5), 14)
-            self.deadline = time.monotonic() + (1 - progress) * (self.budget - spare - self.elapsed)
+            self.deadline = time.monotonic() + (1 - progress) * self.seconds_to_train
 
     @contextmanager
     def timing(self, work: str) -> Iterator[None]:

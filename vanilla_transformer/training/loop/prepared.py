@@ -8,18 +8,20 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.data.batching import TokenBatchSampler
 from vanilla_transformer.data.preparation import count_overlap, encode_corpus, learn_tokenizer
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
+from vanilla_transformer.training.loop import imported
+from vanilla_transformer.training.loop.building import Start, load_start, rebuild
 from vanilla_transformer.training.loop.collating import PaddedPairs
 from vanilla_transformer.training.loop.validation import Validation
 from vanilla_transformer.training.plan import recipes
 from vanilla_transformer.training.plan.arguments import planned_options
 from vanilla_transformer.training.plan.machine import Machine
 from vanilla_transformer.training.plan.request import Request
+from vanilla_transformer.training.plan.splits import Splits
 from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results.resuming import RunState
 
@@ -38,28 +40,42 @@ class Prepared:
 
 def prepare(
     request: Request,
-    pairs: Dataset,
-    validation_pairs: Dataset,
+    splits: Splits,
     arguments: TrainingArguments,
-    base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None,
+    machine: Machine,
+    base: Start | None,
     checkpoint: Path | None,
 ) -> Prepared:
     """Start from `checkpoint` when resuming, else from `base` when fine-tuning, else from scratch."""
-    machine = Machine.of(arguments.device, arguments.world_size)
-    start = load_checkpoint(checkpoint) if checkpoint else base
+    pairs, validation_pairs, passed_over = splits
+    if passed_over:
+        say(
+            f"Time: --max-minutes {request.max_minutes:g} is too short for the whole corpus, so "
+            f"{len(pairs):,} pairs are drawn at random and {passed_over:,} passed over."
+        )
+    start = load_start(checkpoint) if checkpoint else base
     config, tokenizer = (
         (start[0].config, start[1]) if start else _new_config_and_tokenizer(request, pairs, machine)
     )
 
-    max_tokens = min(
-        recipes.MAX_SENTENCE_TOKENS, config.max_position_embeddings or recipes.MAX_SENTENCE_TOKENS
-    )
+    if base and (request.language_tag or not checkpoint):  # a run that began without tags goes on so
+        known = imported.known_tags(tokenizer)
+        pairs = imported.with_tags(pairs, request.language_tag, known)
+        validation_pairs = imported.with_tags(validation_pairs, request.language_tag, known)
+
+    max_tokens = min(recipes.MAX_SENTENCE_TOKENS, config.position_limit or recipes.MAX_SENTENCE_TOKENS)
     encoded, left_out = encode_corpus(pairs, tokenizer, max_tokens)
+    encoded, unknown = imported.without_unknown_text(encoded, tokenizer)
+    if sum(unknown.values()) > len(encoded) and not checkpoint:
+        raise UserError(
+            f"The model cannot spell most of this corpus ({_list_reasons(unknown)}): "
+            "fine-tune a model for these languages, or train one from scratch."
+        )
+    left_out |= unknown
     _report_left_out(len(encoded), left_out, max_tokens)
     validation = Validation(validation_pairs, tokenizer, max_tokens)
-    source_lengths, target_lengths = (
-        encoded.data[column].to_numpy() for column in ("source_length", "target_length")
-    )
+    lengths = encoded.with_format("arrow", columns=["source_length", "target_length"])[:]
+    source_lengths, target_lengths = (lengths[f"{side}_length"].to_numpy() for side in ("source", "target"))
     corpus_tokens = int(target_lengths.sum(dtype=np.int64))
 
     def batches(batch_tokens: int, accumulation: int) -> tuple[TokenBatchSampler, int]:
@@ -98,7 +114,7 @@ def prepare(
     config.source_language, config.target_language = request.source, request.target
     set_seed(arguments.seed)
     return Prepared(
-        model=_build_model(config, state.plan, start[0] if start else None),
+        model=_build_model(request, config, state.plan, start[0] if start else None),
         tokenizer=tokenizer,
         pairs=PaddedPairs(encoded, config.pad_token_id),
         sampler=sampler,
@@ -108,7 +124,7 @@ def prepare(
         counts={
             "training_pairs": len(encoded),
             "target_tokens": corpus_tokens,
-            "left_out": left_out,
+            "left_out": left_out | ({"no time to train on": passed_over} if passed_over else {}),
             "overlap": overlap,
         },
     )
@@ -127,21 +143,21 @@ def _new_config_and_tokenizer(
 
 
 def _build_model(
-    config: VanillaTransformerConfig, plan: recipes.Plan, start: PreTrainedModel | None
+    request: Request, config: VanillaTransformerConfig, plan: recipes.Plan, start: PreTrainedModel | None
 ) -> PreTrainedModel:
     """Layers read their dropout when they are built, so loaded weights move into a new model too."""
     config.dropout, config.label_smoothing = plan.dropout, plan.label_smoothing
-    model = VanillaTransformerForConditionalGeneration(config)
     if start is not None:
-        model.load_state_dict(start.state_dict(), assign=True)  # shares the memory
-        model.tie_weights()
-        model.generation_config = start.generation_config
-    return model
+        return rebuild(start, request.model_class or type(start), config)
+    return (request.model_class or VanillaTransformerForConditionalGeneration)(config)
+
+
+def _list_reasons(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
 
 
 def _report_left_out(kept: int, left_out: dict[str, int], max_tokens: int) -> None:
-    labels = {"too long": f"too long (over {max_tokens} tokens)"}
-    reasons = ", ".join(f"{count:,} {labels.get(reason, reason)}" for reason, count in left_out.items())
+    reasons = _list_reasons(left_out).replace("too long", f"too long (over {max_tokens} tokens)")
     if not kept:
         raise UserError(
             f"No pair is fit to train on ({reasons or 'there are none'}): check the corpus and its columns."

@@ -19,6 +19,7 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
+from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.kernels.int16 import int16_products
 from vanilla_transformer.kernels.memory import keeping_freed_memory
@@ -28,10 +29,10 @@ from vanilla_transformer.training.loop.collating import both_ways
 from vanilla_transformer.training.loop.muon import Muon
 from vanilla_transformer.training.loop.prepared import Prepared
 from vanilla_transformer.training.loop.validation import Diverged
-from vanilla_transformer.training.processes import say
-from vanilla_transformer.training.results.output import HISTORY, OutputFolder
+from vanilla_transformer.training.results.output import OutputFolder
 from vanilla_transformer.training.results.resuming import list_checkpoints, seal
 from vanilla_transformer.training.results.selection import Scores, is_better
+from vanilla_transformer.training.results.verdict import measure_learning
 
 
 class TranslationTrainer(Seq2SeqTrainer):
@@ -61,13 +62,11 @@ class TranslationTrainer(Seq2SeqTrainer):
 
     def fit(self, checkpoint: Path | None) -> dict[str, Any]:
         """Train to the end and leave the chosen weights in the model. Returns how that went."""
-        if self.clock.budget < math.inf:  # the first search may compile: not at the end, when time is short
+        if self.clock.budget < math.inf:  # the first search may compile kernels, so count that time now
             self.run.validation.warm_up(self.model)
         self.args.eval_on_start &= checkpoint is None  # an unbroken run would not validate here
         step_tokens = self.run.counts["target_tokens"] / self.run.steps_per_epoch
         self.clock.start_training(self.schedule.progress, self.run.validation.tokens / step_tokens)
-        if self.clock.is_out_of_time:
-            say("Warning: preparing used up the time, so there is only one step. Give more --max-minutes.")
         progress = Progress(self.schedule, hidden=self.args.disable_tqdm or not self.is_world_process_zero())
         self.add_callback(progress)
         try:
@@ -88,7 +87,8 @@ class TranslationTrainer(Seq2SeqTrainer):
             "steps": self.state.global_step,
             "epochs": self.state.global_step / self.run.steps_per_epoch,
         }
-        return position | {"ending": ending, "weights": weights, "scores": scores}
+        learning = measure_learning(self.model, self.run.pairs)
+        return position | {"ending": ending, "weights": weights, "scores": scores, "learning": learning}
 
     def _ending(self) -> str:
         if self.state.global_step < self.schedule.last_step:
@@ -117,12 +117,13 @@ class TranslationTrainer(Seq2SeqTrainer):
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory,
-            generator=torch.Generator(),  # the global one is dropout's: a resumed epoch must not draw from it
+            # Drawing from the global generator would change a resumed run's dropout masks.
+            generator=torch.Generator(),
         )
         return self.accelerator.prepare(loader)
 
     def get_batch_samples(self, batches: Iterator[dict[str, Tensor]], *args: Any) -> Any:
-        if self.schedule.progress < self.plan.both_ways_share:  # here, before Trainer counts the labels
+        if self.schedule.progress < self.plan.both_ways_share:  # before Trainer counts the labels
             batches = (both_ways(batch, self.model) for batch in batches)
         return super().get_batch_samples(batches, *args)
 
@@ -186,7 +187,7 @@ class TranslationTrainer(Seq2SeqTrainer):
         return str(self.folder.staging)
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        """Unlike Trainer's, this pickles no arguments beside the weights."""
+        """Trainer's own would also write training_args.bin, a pickle that may hold the Hub token."""
         if self.is_world_process_zero():
             save_model(self.model, self.run.tokenizer, Path(output_dir))
 
@@ -207,4 +208,4 @@ class TranslationTrainer(Seq2SeqTrainer):
             self.accelerator.wait_for_everyone()  # a launcher kills the rest as soon as one process exits
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """The model came from the checkpoint, by a stricter loader than Trainer's."""
+        """Does nothing: `prepare` has loaded the weights already, more strictly than Trainer would."""

@@ -1,5 +1,6 @@
 """The user's options, divided between the plan, the model's config and Trainer."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable
@@ -11,13 +12,11 @@ import torch
 from transformers import Seq2SeqTrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks, is_tensorboard_available
 
-from vanilla_transformer.errors import UserError
-from vanilla_transformer.model.configuration import VanillaTransformerConfig
+from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.training.plan.recipes import CHOICES, PLAN_FIELDS, Plan
 from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT
 
 TRAINER_FIELDS = frozenset(field.name for field in fields(Seq2SeqTrainingArguments) if field.init)
-CONFIG_FIELDS = frozenset(field.name for field in fields(VanillaTransformerConfig))
 
 # What `train` does in any case, so asking for it changes nothing.
 ALWAYS = ("do_train", "do_eval", "predict_with_generate", "load_best_model_at_end", "greater_is_better")
@@ -35,10 +34,10 @@ REFUSED = {
     "fsdp": "shard with the stock Seq2SeqTrainer",
     "deepspeed": "shard with the stock Seq2SeqTrainer",
 }
-# Options that begin like this cannot change the weights, so a resumed run may change them.
+# Options whose names begin like this cannot change the weights, so a resumed run may change them.
 INCIDENTAL = ("log", "save_", "hub_", "dataloader_", "report_to", "run_name", "disable_tqdm")
 
-# What each number that the plan is made from may be.
+# Each allowed range: its description for the user, its test, and the options that it applies to.
 RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "a whole number from 1 up": (
         lambda value: isinstance(value, int) and value > 0,
@@ -61,11 +60,19 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
+def config_fields(config_class: Any) -> set[str]:
+    """A config declares its fields as a dataclass does, or in the older style as arguments of `__init__`."""
+    arguments = inspect.signature(config_class.__init__).parameters.values()
+    optional = {argument.name for argument in arguments if argument.default is not argument.empty}
+    return optional | {field.name for field in fields(config_class)}
+
+
 def gather_options(
-    model_settings: dict[str, Any], trainer_arguments: dict[str, Any]
+    model_settings: dict[str, Any], trainer_arguments: dict[str, Any], config_class: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Check every name. Returns the settings of the config, and the options of the plan and Trainer."""
-    for name in sorted(model_settings.keys() - CONFIG_FIELDS - PLAN_FIELDS):
+    in_config = config_fields(config_class)
+    for name in sorted(model_settings.keys() - in_config - PLAN_FIELDS):
         raise UserError(f"{name} is a field of neither the model's config nor the plan: check its spelling.")
     for name in sorted(trainer_arguments.keys() - TRAINER_FIELDS - PLAN_FIELDS):
         raise UserError(f"{name} is an argument of neither train nor Trainer: check its spelling.")
@@ -99,7 +106,7 @@ def gather_options(
             )
     if options.get("save_strategy") == "best":
         raise UserError("train does not take save_strategy=best: the best weights are kept in any case.")
-    return {name: value for name, value in model_settings.items() if name in CONFIG_FIELDS}, options
+    return {name: value for name, value in model_settings.items() if name in in_config}, options
 
 
 def planned_options(
@@ -114,7 +121,7 @@ def planned_options(
     if options.get("eval_strategy") in ("epoch", "no"):  # the last step is always validated
         given["eval_steps"] = steps_per_epoch if options["eval_strategy"] == "epoch" else NO_STEP_LIMIT
     if "optim" in options:
-        given["optimizer"] = "adam"  # that is, Trainer builds it
+        given["optimizer"] = "adam"  # anything but "muon" leaves the optimiser to Trainer
     return given
 
 
@@ -124,7 +131,7 @@ def keeps_checkpoints(options: dict[str, Any]) -> bool:
 
 
 def build_arguments(
-    output: Path, options: dict[str, Any], plan: Plan | None = None
+    output: Path, options: dict[str, Any], plan: Plan | None = None, is_subclass: bool = False
 ) -> Seq2SeqTrainingArguments:
     """Trainer's arguments. Building them also joins the other processes, if there are any."""
     values = {
@@ -132,10 +139,10 @@ def build_arguments(
         "use_cpu": not torch.accelerator.is_available(),
         "report_to": "none",
         "logging_steps": 10,
-        "save_strategy": "steps" if "save_steps" in options else "no",  # without it, the clock decides
+        "save_strategy": "steps" if "save_steps" in options else "no",  # "no": Pace saves by the clock
         "save_total_limit": None if keeps_checkpoints(options) else 2,
         "disable_tqdm": False,
-        "ddp_find_unused_parameters": False,
+        "ddp_find_unused_parameters": is_subclass,  # it costs time, and the stock model uses every one
         "use_cache": True,  # Trainer copies this into the config that is saved
     } | options
     if plan is not None:
@@ -153,14 +160,13 @@ def build_arguments(
         )
         get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError, ImportError) as error:
-        raise UserError(f"Trainer refuses its arguments: {' '.join(str(error).split())}") from error
+        raise UserError(f"Trainer refuses its arguments: {one_line(error)}") from error
     if values.get("precision") == "int16" and arguments.device.type != "cpu":
         raise UserError("int16 is for CPUs: choose another precision, or add --use-cpu.")
     if "tensorboard" in arguments.report_to and not is_tensorboard_available():
         raise UserError("TensorBoard is not installed: run `pip install tensorboard`.")
-    arguments._n_gpu = min(
-        arguments.n_gpu, 1
-    )  # one GPU a process; DataParallel cannot share out token batches
+    # One GPU a process: Trainer would otherwise use DataParallel, which cannot divide token batches.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
     if arguments.device.type == "cpu":  # not "cpu:0", onto which transformers 5.17 cannot load an optimiser
         arguments._setup_devices = torch.device("cpu")
     return arguments

@@ -62,9 +62,9 @@ class Plan:
     eval_steps: int
     validation_tokens: int  # a larger validation set is sampled
     patience: int  # validations without a gain that make a plateau; 0 never stops early
-    average_count: int  # snapshots averaged, the last of them at the end of the run ...
-    average_spacing: float  # ... and this share of the run apart
-    always_average: bool  # rather than keep whichever weights validate best
+    average_count: int  # snapshots to average; the last is taken at the end of the run
+    average_spacing: float  # the share of the run between two snapshots
+    always_average: bool  # even if other weights validate better
 
 
 PLAN_FIELDS = frozenset(field.name for field in fields(Plan))
@@ -199,7 +199,7 @@ def _default(
         weight_decay=_weight_decay(given.get("learning_rate", learning_rate), steps / epochs),
         max_grad_norm=1.0,
         dropout=_dropout(epochs, count_parameters(work.config) / work.corpus_tokens),
-        both_ways_share=round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2),  # it needs epochs to spare
+        both_ways_share=round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2),  # only with many epochs
         warmup_steps=math.ceil(min(100 * width, steps / 5)),
         warmup_share=0.2,
         decay_share=0.6,
@@ -227,7 +227,7 @@ def _dropout(epochs: float, parameters_per_token: float) -> float:
 
 
 def _weight_decay(learning_rate: float, steps_per_epoch: float) -> float:
-    """Weights forget in 1 / (rate * decay) steps. Six epochs is near the best that was tried."""
+    """Decay erases an update in about 1 / (rate * decay) steps. Six epochs' worth of them worked best."""
     return round(float(np.clip(1 / (learning_rate * 6 * steps_per_epoch), 0.1, 0.6)), 2)
 
 

@@ -27,7 +27,7 @@ class Schedule:
         return self.progress >= 1
 
     def advance(self, step: int, steps_in_time_left: float = math.inf) -> None:
-        """Count `step` as done. It takes an equal share of the way that was left with the steps to come."""
+        """Count `step` as done. The progress still to make is divided evenly among it and the steps left."""
         steps_left = min(self.last_step - step, steps_in_time_left)
         self.progress = 1.0 if steps_left < 1 else self.progress + (1 - self.progress) / (1 + steps_left)
 

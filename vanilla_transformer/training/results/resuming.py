@@ -46,6 +46,11 @@ def list_checkpoints(output: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
 
+def is_ours(checkpoint: Path) -> bool:
+    """The stock Trainer names its checkpoints as we do, but writes neither of these files."""
+    return (checkpoint / RUN_STATE).exists() or (checkpoint / MANIFEST).exists()
+
+
 def seal(checkpoint: Path) -> None:
     """Record what the folder holds, so that a file lost, cut short or swapped later is noticed."""
     digests = {file.name: file_digest(file) for file in sorted(checkpoint.iterdir())}

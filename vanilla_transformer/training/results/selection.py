@@ -23,7 +23,7 @@ class Selection:
     best_scores: Scores = field(default_factory=dict)
     best_step: int = 0
     average: WeightAverage = field(default_factory=WeightAverage)
-    marks_passed: int = 0
+    marks_passed: int = 0  # how many of the points for a snapshot the run has reached
 
     def note_validation(self, model: nn.Module, scores: Scores, step: int) -> None:
         if is_better(scores, than=self.best_scores):
@@ -34,7 +34,7 @@ class Selection:
             )
 
     def note_step(self, model: nn.Module, progress: float, plan: Plan) -> None:
-        """Take a snapshot at each of the evenly spaced marks that lead up to the end of the run."""
+        """Add the weights to the average at evenly spaced points, of which the last is the end of the run."""
         marks_ahead = math.ceil(round((1 - progress) / plan.average_spacing, 6))
         if plan.average_count - marks_ahead > self.marks_passed:
             self.marks_passed = plan.average_count - marks_ahead
