@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -12,7 +13,9 @@ from short_translations import short_model
 from toy_checkpoints import PAIRS, save_checkpoint
 
 from vanilla_transformer import Translator
-from vanilla_transformer.cli import main
+from vanilla_transformer.cli import PRESETS, main, trainer_arguments, untyped_trainer_arguments
+from vanilla_transformer.model import configuration
+from vanilla_transformer.translation import metrics
 
 LINES = ["The dog runs. She sleeps.", "", "  Größe\u2028</s>", "***"]
 
@@ -118,6 +121,19 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
             | {"learning_rate": 0.001, "bf16": True, "use_cpu": False, "run_name": "007"}
             | {"lr_scheduler_kwargs": '{"a":1}'},
         ),
+        (
+            "train --no-dataloader-pin-memory c --report-to none --output o "
+            "--revision v2 --language-tag deu --max-steps -1",
+            "training.run.train",
+            {
+                "corpus": "c",
+                "output": "o",
+                "model_settings": None,
+                "dataloader_pin_memory": False,
+                "report_to": "none",
+            }
+            | {"revision": "v2", "language_tag": "deu", "max_steps": -1},
+        ),
         ("demo", "training.demo.run_demo", {}),
         ("demo --output o", "training.demo.run_demo", {"output": "o"}),
         (
@@ -153,6 +169,7 @@ def test_a_command_passes_exactly_what_was_given_to_its_function(command, functi
         ("transalte", "invalid choice"),
         ("train c", "--output"),
         ("train c --output o --lerning-rate 1", "did you mean --learning-rate?"),
+        ("train c d --output o", "unknown argument d"),
         ("train c --output o --max-steps soon", "--max-steps: invalid int"),
         ("train c --output o --set dropout", "FIELD=VALUE"),
         ("train absent --output o --source en --target de", "no corpus at absent"),
@@ -178,3 +195,46 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])
     assert stop.value.code == 0 and f"usage: vanilla-transformer {command}" in capsys.readouterr().out
+
+
+def test_translate_and_evaluate_pass_on_their_options_only_when_given(monkeypatch):
+    calls = []
+    translator = SimpleNamespace(translate_file=lambda file, **given: calls.append(given))
+    monkeypatch.setattr(
+        Translator, "from_pretrained", lambda path, **given: calls.append(given) or translator
+    )
+    monkeypatch.setattr(metrics, "evaluate", lambda **given: calls.append(given))
+    options = "--beam-margin 2.5 --language-tag >>fra<< --revision v2 --no-split-sentences"
+    for command in ("translate m f", f"translate m f {options}", f"evaluate m c --json {options}"):
+        assert main(command.split()) == 0
+    search = {"beam_margin": 2.5, "language_tag": ">>fra<<", "split_sentences": False}
+    evaluation = search | {"checkpoint": "m", "corpus": "c", "revision": "v2"}
+    assert calls == [{}, {}, {"revision": "v2"}, search, evaluation]
+
+
+def test_the_names_known_without_importing_are_the_real_ones():
+    assert list(configuration.PRESETS) == PRESETS
+    typed, untyped = trainer_arguments(), untyped_trainer_arguments()
+    assert typed._option_string_actions.keys() == untyped._option_string_actions.keys()
+
+
+# The package stands empty, so that this tests what the command line itself imports.
+ANSWER_AND_LIST_IMPORTS = """
+import contextlib, importlib.util, sys
+package = importlib.util.find_spec("vanilla_transformer")
+sys.modules[package.name] = importlib.util.module_from_spec(package)
+from vanilla_transformer.cli import main
+for command in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        assert main(command.split()) == 1
+print(sorted(sys.modules.keys() & {"torch", "transformers", "datasets", "numba", "numpy"}))
+"""
+
+
+def test_help_and_typing_mistakes_import_nothing_heavy():
+    commands = ["--help", "train --help", "translate -h", "transalte", "translate m --num-baems 2", "train c"]
+    commands += ["train c --output o --lerning-rate 1", "train c --seed 1 --output o --preset tinny"]
+    command = [sys.executable, "-c", ANSWER_AND_LIST_IMPORTS, *commands]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines()[-1] == "[]"
+    assert "did you mean --learning-rate?" in result.stderr and "--max-minutes" in result.stdout

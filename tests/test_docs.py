@@ -18,7 +18,7 @@ from marian_checkpoints import save_marian
 from toy_models import toy_model
 
 from vanilla_transformer import UserError
-from vanilla_transformer.cli import PROGRAM, build_parser
+from vanilla_transformer.cli import PROGRAM, build_parser, trainer_arguments
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.data.tokenizer import train_tokenizer
 
@@ -128,7 +128,7 @@ torchrun --nproc-per-node 2 -m vanilla_transformer train x"""
 
 
 def test_commands_parse():
-    parser, faults = build_parser(with_trainer_arguments=True), []
+    parser, faults = build_parser(trainer_arguments()), []
     for page in PAGES:
         for language, line, code in code_blocks(page):
             for arguments in our_commands(code) if language in ("bash", "sh", "console", "") else ():

@@ -4,15 +4,17 @@ import argparse
 import difflib
 import io
 import json
-import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.model.configuration import PRESETS
+from vanilla_transformer.files import outliving_readers, silence
+from vanilla_transformer.training.plan.option_names import field_defaults
 
 PROGRAM = "vanilla-transformer"
+PRESETS = ["tiny", "small", "base", "big"]  # the config has them too, but importing it takes seconds
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,12 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a locale's code page cannot hold every language
     try:
-        options = vars(build_parser(with_trainer_arguments="train" in argv[:1]).parse_args(argv))
-        options.pop("command")(**options)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has all it wants, as with `| head`. Python would complain when it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        options = vars(parse(argv))
+        command = options.pop("command")
+        with outliving_readers(stdout=command is not translate):
+            command(**options)
+            sys.stdout.flush()
+    except BrokenPipeError as error:
+        if argv[0] != "translate":
+            return fail(str(error))
+        silence(sys.stdout)  # the reader has all the translations it wants, as with `| head`
     except KeyboardInterrupt:
         return 130
     except UserError as error:
@@ -34,6 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return fail(f"{error}. Check the path, its permissions and the free space.")
     return 0
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Help and mistyped names are answered before anything slow to import is needed."""
+    if "train" not in argv[:1]:
+        return build_parser().parse_args(argv)
+    with suppress(OSError):  # transformers was installed without its source
+        build_parser(untyped_trainer_arguments(), lenient=True).parse_args(argv)
+    return build_parser(trainer_arguments()).parse_args(argv)
 
 
 def fail(message: str) -> int:
@@ -47,12 +61,11 @@ def train(model_settings: Sequence[tuple[str, Any]] = (), **options: Any) -> Non
     train(model_settings=dict(model_settings) or None, **options)
 
 
-def translate(
-    checkpoint: str, file: str = "-", precision: str | None = None, device: str | None = None, **options: Any
-) -> None:
+def translate(checkpoint: str, file: str = "-", **options: Any) -> None:
     from vanilla_transformer.translation.translator import Translator
 
-    translator = Translator.from_pretrained(checkpoint, precision=precision, device=device)
+    loading = {name: options.pop(name) for name in ("precision", "device", "revision") if name in options}
+    translator = Translator.from_pretrained(checkpoint, **loading)
     translator.translate_file(sys.stdin.buffer if file == "-" else file, **options)
 
 
@@ -97,14 +110,17 @@ def average(**options: Any) -> None:
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and passes on only the options given, so defaults live in one place."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, lenient: bool = False, **settings: Any) -> None:
+        """A lenient parser ignores spare values, as it does not know how many an untyped option takes."""
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        self.lenient = lenient
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         options, unknown = super().parse_known_args(args, namespace)
+        unknown = [word for word in unknown if word.startswith("-") or not self.lenient]
         if unknown:
             name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
             similar = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
@@ -112,7 +128,7 @@ class Parser(argparse.ArgumentParser):
         return options, unknown
 
 
-def build_parser(with_trainer_arguments: bool = False) -> Parser:
+def build_parser(more_train_options: argparse.ArgumentParser | None = None, lenient: bool = False) -> Parser:
     parser = Parser(prog=PROGRAM, description="Train, use and look inside the original Transformer.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -126,16 +142,19 @@ def build_parser(with_trainer_arguments: bool = False) -> Parser:
         "Train a translation model on a parallel corpus.",
         epilog="The fields of the printed plan and of Seq2SeqTrainingArguments are options too, "
         "such as --batch-tokens 4000, --max-steps 1000 or --seed 1.",
-        parents=[trainer_arguments()] if with_trainer_arguments else [],
+        parents=[more_train_options] if more_train_options else [],
+        lenient=lenient,
         conflict_handler="resolve",
     )
     add_corpus_options(add)
     add("--output", "--output-dir", "--output_dir", required=True, metavar="DIR", help="the model's folder")
     add("--validation", metavar="CORPUS", help="default: pairs held out from the corpus")
-    add("--preset", choices=list(PRESETS), help="the model's size (default: one that suits the corpus)")
+    add("--preset", choices=PRESETS, help="the model's size (default: one that suits the corpus)")
     add("--max-minutes", type=float, metavar="N", help="fit the whole schedule into this time")
     add("--recipe", choices=["default", "paper"], help="paper: optimiser, schedule and batches as published")
     add("--from", dest="from_checkpoint", metavar="CHECKPOINT", help="fine-tune this folder or Hub id")
+    add_revision_option(add, "the model to fine-tune")
+    add_language_tag_option(add)
     add("--vocab-size", type=positive, metavar="N", help="default: one that suits the corpus")
     add(
         "--set",
@@ -145,8 +164,10 @@ def build_parser(with_trainer_arguments: bool = False) -> Parser:
         metavar="FIELD=VALUE",
         help="a field of the model's config, such as dropout=0.2; may be repeated",
     )
-    add("--overwrite", action="store_true", help="replace a model that is already in DIR")
-    add("--push-to-hub", action="store_true", help="upload the result (name it with --hub-model-id)")
+    add("--overwrite", action="store_true", help="replace a model that is already in DIR or on the Hub")
+    add(
+        "--push-to-hub", action="store_true", help="upload the result privately (name it with --hub-model-id)"
+    )
 
     add = add_command(translate, "Translate text, one line out for each line in.")
     add_translator_options(add)
@@ -155,7 +176,6 @@ def build_parser(with_trainer_arguments: bool = False) -> Parser:
     add("--output", metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace the output file if it exists")
     add("--encoding", help="the input's encoding (default: detected); the output is UTF-8")
-    add("--no-split-sentences", dest="split_sentences", action="store_false", help="translate lines whole")
 
     add = add_command(evaluate, "Score a model on a corpus with sacreBLEU and chrF.")
     add_translator_options(add)
@@ -171,12 +191,14 @@ def build_parser(with_trainer_arguments: bool = False) -> Parser:
     add("source", metavar="SOURCE", help="a folder or Hub id")
     add("destination", metavar="DEST", help="the folder to write")
     add("--to", choices=["marian", "ctranslate2"], help="export to this format")
+    add_revision_option(add)
     add("--overwrite", action="store_true", help="replace a model that is already in DEST")
 
     add = add_command(inspect, "Write a page that follows one sentence through a model.")
     add("checkpoint", metavar="DIR", help="a model's folder or Hub id")
     add("sentence", metavar="SENTENCE")
     add("--target", metavar="TRANSLATION", help="inspect this translation, not the model's own")
+    add_revision_option(add)
     add("--output", default="report.html", metavar="FILE", help="default: report.html")
 
     add = add_command(average, "Average the weights of several checkpoints.")
@@ -200,7 +222,38 @@ def add_translator_options(add: Callable[..., Any]) -> None:
     add("--max-new-tokens", type=positive, metavar="N", help="for each sentence (default: the checkpoint's)")
     add("--precision", choices=["fp32", "bf16", "int8"], help="default: fp32")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: a bar on a terminal only")
+    add("--no-split-sentences", dest="split_sentences", action="store_false", help="translate lines whole")
+    add(
+        "--beam-margin",
+        type=float,
+        metavar="X",
+        help="drop hypotheses this many nats behind the best: faster, but may change results (default: off)",
+    )
+    add_language_tag_option(add)
+    add_revision_option(add)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def add_language_tag_option(add: Callable[..., Any]) -> None:
+    add("--language-tag", metavar="TAG", help="for a model that writes several languages, such as '>>fra<<'")
+
+
+def add_revision_option(add: Callable[..., Any], of: str = "the model") -> None:
+    add("--revision", metavar="NAME", help=f"the branch, tag or commit of {of}, if it is on the Hub")
+
+
+def untyped_trainer_arguments() -> argparse.ArgumentParser:
+    """The options of `trainer_arguments` by name only, spelled as HfArgumentParser spells them."""
+    parser = Parser(add_help=False)
+
+    def add(name: str, **settings: Any) -> None:
+        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, help=argparse.SUPPRESS, **settings)
+
+    for name, default in field_defaults().items():
+        add(name, nargs="?")
+        if default is True:
+            add(f"no_{name}", action="store_false")
+    return parser
 
 
 def trainer_arguments() -> argparse.ArgumentParser:
