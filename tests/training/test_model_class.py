@@ -1,6 +1,7 @@
 """`train` on a subclass of the model."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,6 +65,7 @@ def test_a_subclass_trains_all_its_parameters_and_loads_as_itself(trained):
     assert len(extras) == 2 * len(SHAPES) and all((weight != 1).all() for weight in extras)
     card = (trained / "README.md").read_text()
     assert "WithExtras" in card and "```" not in card
+    assert not (trained / Path(__file__).name).exists()
 
 
 def test_resuming_needs_the_same_class_and_is_exact(trained, tmp_path, monkeypatch):

@@ -8,13 +8,11 @@ from transformers import PreTrainedTokenizerBase
 
 from vanilla_transformer.data.pairs import as_dataset, as_table
 from vanilla_transformer.errors import UserError
-
-TAG = r">>[\w-]+<<"  # tells a multilingual model which language to write
+from vanilla_transformer.translation.codec import LANGUAGE_TAG
 
 
 def known_tags(tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    tokens = pa.array(list(tokenizer.get_vocab()))
-    return sorted(tokens.filter(pc.match_substring_regex(tokens, f"^{TAG}$")).to_pylist())
+    return sorted(filter(LANGUAGE_TAG.fullmatch, tokenizer.get_vocab()))
 
 
 def with_tags(pairs: Dataset, tag: str | None, known: list[str]) -> Dataset:
@@ -27,7 +25,7 @@ def with_tags(pairs: Dataset, tag: str | None, known: list[str]) -> Dataset:
         return pairs
     table = as_table(pairs)
     sources = pc.utf8_ltrim_whitespace(table["source"])
-    own = pc.struct_field(pc.extract_regex(sources, f"^(?P<tag>{TAG})"), "tag")
+    own = pc.struct_field(pc.extract_regex(sources, f"^(?P<tag>{LANGUAGE_TAG.pattern})"), "tag")
     for unknown in sorted(set(own.drop_null().unique().to_pylist()) - set(known)):
         raise UserError(f"The corpus has the tag {unknown}, which the model does not know: use {choices}.")
     needs_tag = pc.and_(own.is_null(), pc.not_equal(sources, ""))
