@@ -23,11 +23,11 @@ from vanilla_transformer import (
     VanillaTransformerConfig,
     VanillaTransformerForConditionalGeneration,
 )
+from vanilla_transformer.checkpoints.ownership import SUMMARY
 from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.model.configuration import PRESETS
 from vanilla_transformer.training.plan.recipes import RECIPES
 from vanilla_transformer.training.plan.splits import read_corpora
-from vanilla_transformer.training.results.output import SUMMARY
 from vanilla_transformer.training.run import train
 
 Settings = dict[str, Any]
