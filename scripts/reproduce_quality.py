@@ -20,8 +20,8 @@ from common import machine, print_row
 from datasets import Dataset
 
 from vanilla_transformer import Translator, read_corpus, train
+from vanilla_transformer.checkpoints.ownership import HISTORY, SUMMARY
 from vanilla_transformer.data.preparation import count_overlap, hold_out
-from vanilla_transformer.training.results.output import HISTORY, SUMMARY
 from vanilla_transformer.translation.metrics import score_translations
 
 PAPER_DECODING: dict[str, Any] = {}
