@@ -199,3 +199,69 @@ def test_a_pickle_runs_no_code(tmp_path):
     with pytest.raises(UserError, match="weights"):
         convert(source, tmp_path / "ours")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("limit", [None, 20])
+def test_with_no_limit_of_its_own_an_import_gives_whole_sentences(tmp_path, old, limit):
+    def never_end(model):
+        model.final_logits_bias[0, 0] = -100
+
+    source = save_marian(tmp_path / "marian", old=old, edit=never_end)
+    edit_json(source / ("config.json" if old else "generation_config.json"), max_length=limit)
+    convert(source, tmp_path / "ours")
+    model, tokenizer = load(tmp_path / "ours")
+    batch = tokenizer(SOURCES[:1], return_tensors="pt")
+    assert model.generate(**batch).shape[1] == 1 + batch.input_ids.shape[1] + 50
+    assert to_marian(model).generation_config.max_length == 512
+
+
+def with_stale_head(folder, file):
+    """As many OPUS-MT files are: the last linear still has the values that it was made with."""
+    path = folder / file
+    weights = torch.load(path) if path.suffix == ".bin" else load_file(path)
+    weights = {name: weight.clone() for name, weight in weights.items()}
+    weights["lm_head.weight"] = 0.02 * torch.randn(model_config(folder)["decoder_vocab_size"], 16)
+    (torch.save if path.suffix == ".bin" else save_file)(weights, path)
+
+
+def model_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
+def test_a_stale_last_linear_gives_way_to_the_embedding(tmp_path, file, separate):
+    source = save_marian(tmp_path / "marian", separate, old=file.endswith(".bin"))
+    expected = from_marian(load(source)[0]).state_dict()
+    with_stale_head(source, file)
+    if file == "model.safetensors":
+        edit_json(source / "config.json", transformers_version="4.22.0.dev0")
+    convert(source, tmp_path / "ours")
+    model, _ = load(tmp_path / "ours")
+    assert model.config.tie_word_embeddings
+    torch.testing.assert_close(model.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_a_last_linear_that_transformers_5_may_have_trained_needs_the_users_word(tmp_path):
+    source = save_marian(tmp_path / "marian")
+    with_stale_head(source, "model.safetensors")
+    marian, tokenizer = load(source)
+    with pytest.raises(UserError, match="set tie_word_embeddings to false"):
+        convert(source, tmp_path / "ours")
+    edit_json(source / "config.json", tie_word_embeddings=False)
+    convert(source, tmp_path / "ours")
+    logits = load(tmp_path / "ours")[0](**encode(tokenizer)).logits
+    torch.testing.assert_close(logits, marian(**encode(tokenizer)).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("trained", [False, True])
+def test_rounded_sinusoids_stay_sinusoids(tmp_path, dtype, trained):
+    def edit(model):
+        if trained:
+            trained_positions(model)
+        model.to(dtype)
+
+    convert(save_marian(tmp_path / "marian", old=True, edit=edit), tmp_path / "ours")
+    assert model_config(tmp_path / "ours")["learned_positions"] == trained

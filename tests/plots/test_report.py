@@ -92,3 +92,23 @@ def test_only_an_earlier_report_is_replaced(checkpoint, tmp_path):
     with pytest.raises(UserError, match="not an earlier report"):
         write_report(checkpoint, "She runs.", page)
     assert page.read_text() == "<p>My thesis</p>"
+
+
+def test_a_report_leaves_a_model_in_training_as_it_was():
+    model = text_model(dropout=0.5).bfloat16().train()
+    model.model.encoder.eval()
+
+    def state():
+        modes = [module.training for module in model.modules()]
+        return (
+            modes,
+            model.config.to_dict(),
+            model.config._attn_implementation,
+            model.generation_config.to_dict(),
+        )
+
+    before, weights = state(), {name: weight.clone() for name, weight in model.state_dict().items()}
+    first, second = (build_report(model, toy_tokenizer(), "She runs.") for _ in range(2))
+    assert first.html == second.html  # dropout was off
+    assert state() == before
+    torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)

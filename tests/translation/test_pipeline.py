@@ -1,10 +1,15 @@
 import json
+import shutil
 
 import pytest
+import torch
+from damaged_checkpoints import assert_refused, edit_json
 from datasets import Dataset
 from toy_checkpoints import TEXTS
 from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
+
+NOT_ENCODER_LAYERS = ["model.encoder.embed_tokens", "model.decoder", "lm_head"]
 
 
 @pytest.fixture
@@ -48,3 +53,30 @@ def test_a_saved_pipeline_needs_no_trust(pipe, tmp_path):
     pipe.save_pretrained(tmp_path)
     assert "custom_pipelines" not in json.loads((tmp_path / "config.json").read_text())
     assert pipeline("text-translation", model=tmp_path, device="cpu")(TEXTS) == pipe(TEXTS)
+
+
+def test_missing_weights_are_refused_in_one_line(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    edit_json(folder / "config.json", decoder_layers=4)
+    assert_refused(folder, "missing: model.decoder.layers.3", lambda path: pipeline("text-translation", path))
+
+
+def test_loading_options_reach_the_model(checkpoint, pipe):
+    def load(**options):
+        return pipeline("text-translation", model=checkpoint, **options)
+
+    assert load(dtype="bfloat16").model.dtype == torch.bfloat16
+    config = load(model_kwargs={"attn_implementation": "eager", "dropout": 0.25}).model.config
+    assert (config._attn_implementation, config.dropout) == ("eager", 0.25)
+    assert load(device_map="cpu", trust_remote_code=True)(TEXTS[0]) == pipe(TEXTS[0])
+    offloaded = load(device_map=dict.fromkeys(NOT_ENCODER_LAYERS, "cpu") | {"model.encoder.layers": "disk"})
+    assert any(weight.is_meta for weight in offloaded.model.parameters())
+    assert offloaded(TEXTS[0]) == pipe(TEXTS[0])
+
+
+def test_the_model_and_the_tokenizer_may_come_separately(checkpoint, pipe, tmp_path):
+    pipe.model.save_pretrained(tmp_path)
+    for model in (pipe.model, tmp_path):
+        for tokenizer in (pipe.tokenizer, str(checkpoint)):
+            assert pipeline("text-translation", model, tokenizer=tokenizer)(TEXTS[0]) == pipe(TEXTS[0])
+        assert_refused(model, "no tokenizer", lambda model: pipeline("text-translation", model))

@@ -38,9 +38,9 @@ def read_generation_config(
         stored.setdefault(name, getattr(config, name))
     separate_size = config.target_vocab_size if is_ours else config.decoder_vocab_size
     rules = _rules(stored, max(config.vocab_size, separate_size or 0))
-    for name, value in stored.items():
-        if name in rules and value is not None and not rules[name].allows(value):
-            raise bad_setting(location, file, name, value, rules[name].expected)
+    for name, rule in rules.items():
+        if stored.get(name) is not None and not rule.allows(stored[name]):
+            raise bad_setting(location, file, name, stored[name], rule.expected)
     with reading(location, file):
         settings = GenerationConfig(**stored)
     return allow_whole_sentences(settings, config) if is_ours else settings
@@ -60,6 +60,7 @@ def allow_whole_sentences(settings: GenerationConfig, config: VanillaTransformer
 
 
 def _rules(stored: dict[str, Any], vocab_size: int) -> dict[str, Rule]:
+    longest = stored.get("max_new_tokens") or stored.get("max_length")
     token = _whole(0, vocab_size - 1)
     tokens = _list_of(token)
     one_or_more_tokens = Rule(
@@ -78,7 +79,8 @@ def _rules(stored: dict[str, Any], vocab_size: int) -> dict[str, Rule]:
         ("num_beams", "num_return_sequences"): _whole(1, MAX_BEAMS),
         ("max_length",): _whole(2, MAX_LENGTH),  # it counts the start token
         ("max_new_tokens", "max_cache_len"): _whole(1, MAX_LENGTH),
-        ("min_length", "min_new_tokens", "max_extra_length"): _whole(0, MAX_LENGTH),
+        ("min_length", "min_new_tokens"): _whole(0, longest if type(longest) is int else MAX_LENGTH),
+        ("max_extra_length",): _whole(0, MAX_LENGTH),
         ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"): _whole(0, MAX_LENGTH),
         ("top_k",): _whole(0, 2**31),
         ("length_penalty", "length_penalty_alpha"): _number(-10, 10),

@@ -1,0 +1,120 @@
+"""What needs a process of its own: a cap on memory, a fork, and the Hub's client."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from damaged_checkpoints import edit_json
+from hub_stand_in import running_hub
+from marian_checkpoints import save_marian
+from toy_checkpoints import save_checkpoint, text_model
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's memory limits")
+
+UNDER_A_CAP = """
+import json, resource, sys
+from vanilla_transformer import UserError
+from vanilla_transformer.convert.run import convert
+
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
+for folder in sys.argv[1:]:
+    try:
+        convert(folder, folder + "-converted", to=None if "marian" in folder else "marian")
+        print("converted")
+    except UserError as error:
+        print(error)
+"""
+
+FORKED = """
+import multiprocessing, sys, torch
+
+def load():
+    from vanilla_transformer.checkpoints.loading import load_checkpoint
+    print(load_checkpoint(sys.argv[1])[0].config.d_ff, flush=True)
+
+torch.set_num_threads(2)
+torch.ones(2**22).exp()  # starts the threads
+load()
+child = multiprocessing.get_context("fork").Process(target=load)
+child.start()
+child.join(60)
+child.kill()
+"""
+
+FROM_THE_HUB = """
+from transformers import pipeline
+from vanilla_transformer import UserError, average_checkpoints, write_report
+from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.convert.run import convert
+
+load_checkpoint("owner/model", revision="to-load")
+convert("owner/marian", "imported", revision="to-convert")
+write_report("owner/model", "She runs.", revision="to-report")
+average_checkpoints(["owner/model"], "mean", revision="to-average")
+print(len(pipeline("text-translation", model="owner/model", revision="to-pipe", token="mine")("She runs.")))
+for name in ("owner/absent", "mean/mistyped"):
+    try:
+        load_checkpoint(name)
+    except UserError as error:
+        print(error)
+"""
+
+
+def run(script, *arguments, folder, environment=None):
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        cwd=folder,
+        env=os.environ | (environment or {}),
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+@linux_only
+def test_sizes_that_the_weights_contradict_are_refused_in_little_memory(saved, tmp_path):
+    marian, pickled = save_marian(tmp_path / "opus"), save_marian(tmp_path / "old", old=True)
+    cases = [
+        (saved, "config.json", {"vocab_size": 500_000_000}, "another shape"),
+        (saved, "config.json", {"d_ff": 10**9}, "another shape"),
+        (saved, "config.json", {"target_vocab_size": 10**9}, "missing"),
+        (saved, "config.json", {"learned_positions": True, "max_position_embeddings": 10**9}, "missing"),
+        (saved, "config.json", {"decoder_layers": 10**6}, "1,000,000 decoder_layers"),
+        (saved, "config.json", {"num_hidden_layers": 10**6}, "1,000,000 encoder_layers"),
+        (saved, "config.json", {"num_labels": 10**9}, "converted"),
+        (saved, "generation_config.json", {"num_beams": 10**6}, "from 1 to 1,000"),
+        (marian, "config.json", {"vocab_size": 500_000_000}, "another shape"),
+        (marian, "config.json", {"encoder_layers": 10**6}, "1,000,000 encoder_layers"),
+        (marian, "config.json", {"max_position_embeddings": 10**9}, "converted"),
+        (pickled, "config.json", {"max_position_embeddings": 10**9}, "another shape"),
+    ]
+    names = [f"{'ours' if case[0] == saved else 'marian'}-{number}" for number, case in enumerate(cases)]
+    for name, (source, file, changes, _) in zip(names, cases, strict=True):
+        edit_json(shutil.copytree(source, tmp_path / name) / file, **changes)
+    for line, (*_, changes, expected) in zip(run(UNDER_A_CAP, *names, folder=tmp_path), cases, strict=True):
+        assert expected in line, json.dumps(changes)
+
+
+@linux_only
+def test_a_child_loads_after_its_parent_has_used_threads(tmp_path):
+    save_checkpoint(tmp_path, text_model(d_ff=4096))  # large enough for torch to share the work out
+    assert run(FORKED, ".", folder=tmp_path, environment={"OMP_NUM_THREADS": "2"}) == ["4096", "4096"]
+
+
+def test_each_loader_asks_the_hub_for_its_revision_and_never_for_a_mistyped_path(saved, tmp_path):
+    with running_hub() as hub:
+        hub.add("owner/model", saved)
+        hub.add("owner/marian", save_marian(tmp_path / "marian", old=True))
+        lines = run(FROM_THE_HUB, folder=tmp_path, environment=hub.environment(tmp_path / "home"))
+    assert lines[0] == "1" and ["neither a folder nor" in line for line in lines[1:]] == [True, True]
+    paths = [path for _, path in hub.requests if "absent" not in path]
+    for revision in ("to-load", "to-convert", "to-report", "to-average", "to-pipe"):
+        assert any(revision in path for path in paths)
+    assert not [path for path in paths if "/main" in path or "mistyped" in path]
+    assert {method for method, _ in hub.requests} <= {"GET", "HEAD"}
