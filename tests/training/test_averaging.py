@@ -1,13 +1,18 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from damaged_checkpoints import edit_json
-from training_runs import weights
+from safetensors.torch import load_file, save_file
+from training_runs import toy_train, weights
 
 from vanilla_transformer import UserError, average_checkpoints
 from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.checkpoints.saving import save_model
+
+EARLIER_RELEASE = Path(__file__).parent.parent / "fixtures/format_1"
 
 
 def test_the_average_is_the_mean_and_overwrites_nothing(unbroken, tmp_path):
@@ -41,3 +46,38 @@ def test_different_models_of_the_same_shape_are_refused(unbroken, tmp_path, file
     with pytest.raises(UserError, match=words):
         average_checkpoints([unbroken, other], tmp_path / "mean")
     assert not (tmp_path / "mean").exists()
+
+
+def test_runs_with_other_seeds_are_refused_and_fine_tunings_of_one_model_are_not(unbroken, tmp_path):
+    toy_train(tmp_path / "other", seed=1)
+    with pytest.raises(UserError, match="come from unrelated runs"):
+        average_checkpoints([unbroken, tmp_path / "other"], tmp_path / "mean")
+
+    tuned = [tmp_path / "first", tmp_path / "second"]
+    for seed, folder in enumerate(tuned):
+        toy_train(folder, from_checkpoint=unbroken, seed=seed)
+    average_checkpoints([unbroken, *tuned], tmp_path / "mean")
+    assert weights(tmp_path / "mean").keys() == weights(unbroken).keys()
+
+
+def test_models_that_share_a_start_but_not_their_features_are_refused(tmp_path):
+    """Negating the values and the linear that reads them changes no output, but they cancel in a mean."""
+    original = EARLIER_RELEASE / "finished"
+    other, changed = shutil.copytree(original, tmp_path / "other"), weights(original)
+    for name, weight in changed.items():
+        if name.endswith(("v_proj.weight", "v_proj.bias", "out_proj.weight")):
+            changed[name] = -weight
+    save_file(changed, other / "model.safetensors")
+    with pytest.raises(UserError, match="worse than each checkpoint"):
+        average_checkpoints([original, other], tmp_path / "mean")
+
+
+def test_checkpoints_of_the_earlier_release_average_with_their_successors(tmp_path):
+    earlier = EARLIER_RELEASE / "interrupted/checkpoint-34"
+    later = shutil.copytree(earlier, tmp_path / "later")
+    model, tokenizer = load_checkpoint(earlier)
+    model.load_state_dict(load_file(EARLIER_RELEASE / "resumed_weights.safetensors"), strict=False)
+    save_model(model, tokenizer, later)
+    average_checkpoints([earlier, later], tmp_path / "mean")
+    expected = {name: (weight + weights(later)[name]) / 2 for name, weight in weights(earlier).items()}
+    torch.testing.assert_close(weights(tmp_path / "mean"), expected)

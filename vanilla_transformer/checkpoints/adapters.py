@@ -85,7 +85,7 @@ class Adapter:
             misshapen = [name for name, weight in expected.items() if weight.shape != weights[name].shape]
             refuse_weights(self.location, "of another shape than the base model needs", misshapen)
             report: Any = peft.set_peft_model_state_dict(adapted, weights)
-            # PEFT stores a resized module of `modules_to_save` a second time, under a name that it never reads.
+            # PEFT stores resized `modules_to_save` a second time, under names that it never reads.
             unexpected = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
             refuse_weights(self.location, "not in the base model", unexpected)
             # One matrix serves the embeddings and the last linear, and an adapter on one must not change all.

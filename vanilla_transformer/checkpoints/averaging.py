@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from vanilla_transformer.checkpoints.cards import write_average_card
 from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.checkpoints.publishing import check_destination, write_whole
+from vanilla_transformer.checkpoints.relatedness import Probe, is_worse_than_all, share_a_start
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.checkpoints.vocabulary import FINGERPRINT, fingerprint
 from vanilla_transformer.errors import UserError
@@ -22,6 +23,7 @@ INCIDENTAL_FIELDS = {
     *("architectures", "auto_map", "transformers_version", "_name_or_path"),
     *("max_position_embeddings", FINGERPRINT),  # compared as the position limit and the vocabulary
 }
+ADVICE = "average checkpoints of one run, or fine-tunings of one model."
 
 
 def copy_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -61,7 +63,7 @@ def average_checkpoints(
     folder = Path(output).expanduser()
     for path in paths:
         check_destination(folder, os.path.expanduser(path), overwrite)  # noqa: PTH111 (a Hub id is not a path)
-    average, first = WeightAverage(), None
+    average, first, probes = WeightAverage(), None, []
     for path in paths:
         model, tokenizer = load_checkpoint(path, revision=revision)
         identity = _identity(model, tokenizer)
@@ -69,8 +71,15 @@ def average_checkpoints(
         for name in first | identity:
             if identity.get(name) != first.get(name):
                 raise UserError(f"{path} and {paths[0]} differ in {name}: average checkpoints of one model.")
+        if average.count and not share_a_start(average.weights, model.state_dict()):
+            raise UserError(f"{path} and {paths[0]} come from unrelated runs: {ADVICE}")
         average.add(model.state_dict())
+        if average.count in (1, len(paths)):
+            probes.append(Probe(model))
     model.load_state_dict(average.weights)
+    members = (load_checkpoint(path, revision=revision)[0] for path in paths)
+    if is_worse_than_all(model, members, probes):
+        raise UserError(f"The mean is worse than each checkpoint, as with unrelated runs: {ADVICE}")
 
     def write(staged: Path) -> None:
         save_model(model, tokenizer, staged)

@@ -33,9 +33,10 @@ def read_generation_config(
         known = vars(GenerationConfig())
         file, stored = CONFIG_FILE, {name: value for name, value in model_settings.items() if name in known}
     # Given `_from_model_config`, transformers would drop the settings of our own.
-    stored = {name: value for name, value in stored.items() if value is not None and name[:1] != "_"}
+    stored = {name: value for name, value in stored.items() if name[:1] != "_"}
     for name in ("decoder_start_token_id", "eos_token_id", "pad_token_id"):
-        stored.setdefault(name, getattr(config, name))
+        if stored.get(name) is None:
+            stored[name] = getattr(config, name)
     separate_size = config.target_vocab_size if is_ours else config.decoder_vocab_size
     rules = _rules(stored, max(config.vocab_size, separate_size or 0))
     for name, rule in rules.items():
