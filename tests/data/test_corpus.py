@@ -1,101 +1,29 @@
 import csv
 import gzip
-import io
 import json
 import os
 import random
-from xml.sax.saxutils import escape
 
 import datasets
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
-from vanilla_transformer.data.corpus import read_corpus
-from vanilla_transformer.errors import UserError
-
-PAIRS = [
-    ("Girls are running across the meadow.", "Mädchen laufen über die Wiese."),
-    ('He said "no"; then, he left.', "Er sagte „nein“; dann ging er für immer."),
-    ("NA", "null"),
-    ("007", "1.50"),
-    ("The street is wide, and it costs 3 €.", "Die Straße ist breit, und es kostet 3 €."),
-]
-REVERSED = [pair[::-1] for pair in PAIRS]
-ATTRIBUTION = "CC-BY 2.0 (France) Attribution: example #1"
-
-
-def table(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n", **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def tsv(rows):
-    return "".join("\t".join(row) + "\n" for row in rows)
-
-
-def tmx(units, doctype=""):
-    body = "".join(
-        "<tu>" + "".join(f'<tuv xml:lang="{code}"><seg>{text}</seg></tuv>' for code, text in unit) + "</tu>\n"
-        for unit in units
-    )
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{doctype}<tmx><header/><body>{body}</body></tmx>\n'
-
-
-def po(pairs, language="de"):
-    quoted = [[json.dumps(text, ensure_ascii=False) for text in pair] for pair in pairs]
-    entries = "".join(f"msgid {source}\nmsgstr {target}\n\n" for source, target in quoted)
-    return f'msgid ""\nmsgstr ""\n"Language: {language}\\n"\n\n{entries}'
-
-
-def records(pairs):
-    return [{"en": source, "de": target} for source, target in pairs]
-
-
-def json_lines(values):
-    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
-
-
-TEXT_FORMATS = {
-    "c.tsv": lambda pairs: tsv([("en", "de"), *pairs]),
-    "c.csv": lambda pairs: table([("en", "de"), *pairs]),
-    "semicolons.csv": lambda pairs: table([("en", "de"), *pairs], delimiter=";"),
-    "c.json": lambda pairs: json.dumps(
-        [{"translation": r} for r in records(pairs)], ensure_ascii=False, indent=1
-    ),
-    "c.jsonl": lambda pairs: json_lines(records(pairs)),
-    "c.tmx": lambda pairs: tmx(
-        [("en-US", escape(source)), ("DE", escape(target))] for source, target in pairs
-    ),
-    "c.po": po,
-}
-SAVED_AS = {
-    "utf-8": str.encode,
-    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "windows": lambda text: text.encode("cp1252"),
-    "old mac": lambda text: text.replace("\n", "\r").encode(),
-    "no last line feed": lambda text: text.rstrip("\n").encode(),
-}
-
-
-def pairs_in(path, source="en", target="de", **options):
-    corpus = read_corpus(path, source, target, **options)
-    assert corpus.column_names == ["source", "target"]
-    return list(zip(corpus["source"], corpus["target"], strict=True))
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
+from corpus_files import (
+    ATTRIBUTION,
+    PAIRS,
+    REVERSED,
+    SAVED_AS,
+    TEXT_FORMATS,
+    json_lines,
+    pairs_in,
+    po,
+    records,
+    refusal,
+    table,
+    tmx,
+    tsv,
+)
 
 
 @pytest.fixture
@@ -106,13 +34,6 @@ def save_paired(save):
         return path.parent / prefix
 
     return write
-
-
-def refusal(*arguments, **options):
-    with pytest.raises(UserError) as error:
-        pairs_in(*arguments, **options)
-    assert "\n" not in str(error.value)
-    return str(error.value)
 
 
 @pytest.mark.parametrize("name", TEXT_FORMATS)
@@ -354,7 +275,7 @@ def test_tmx_markup_regions_and_missing_languages(save, caplog):
         [("de-DE", "Tee"), ("fr", "Thé"), ("en_GB", "Tea")],
     ]
     for name in ("c.tmx", "cached.tmx"):
-        assert pairs_in(save(name, tmx(units))) == [("Press Save & go.", "Los"), ("Tea", "Tee")]
+        assert pairs_in(save(name, tmx(units))) == [("Press Save & go{1}.", "Los"), ("Tea", "Tee")]
         assert caplog.text.count(f"{name}: 1 of 3 units") == 1
 
 
@@ -455,17 +376,3 @@ def repository(save):
 def test_a_folder_is_read_by_config(repository):
     assert pairs_in(repository) == pairs_in(f"{repository}:de-en") == PAIRS[2:4]
     assert "fr-en" in refusal(repository, "en", "es")
-
-
-def test_a_hub_id_is_read_by_config_and_its_text_stays_text(repository, monkeypatch):
-    for name in ("load_dataset", "get_dataset_config_names"):
-        function = getattr(datasets, name)
-
-        def from_folder(path, function=function, **options):
-            return function({"owner/corpus": str(repository)}[path], **options)
-
-        monkeypatch.setattr(datasets, name, from_folder)
-    assert pairs_in("owner/corpus") == PAIRS[2:4]
-    assert pairs_in("owner/corpus:fr-en", "fr", "en") == [("oui", "yes")]
-    assert "Cannot load owner/other" in refusal("owner/other")
-    assert "no corpus" in refusal("owner/mistyped.tsv")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vanilla_transformer import UserError
-from vanilla_transformer.text.lines import BLOCK_BYTES, arriving_lines
+from vanilla_transformer.text.lines import BLOCK_BYTES, MAX_LINE_CHARACTERS, arriving_lines
 
 LINES = ["Der Bär läuft über die Straße.", "", "  Größere Häuser für müde Gäste – schön!"]
 
@@ -49,8 +49,54 @@ def test_one_damaged_byte_does_not_turn_utf_8_into_a_code_page(line, start):
         read(io.BytesIO(data))
 
 
-def test_a_file_from_an_old_mac_has_its_lines():
-    assert read(io.BytesIO("".join(line + "\r" for line in LINES).encode())) == LINES
+@pytest.mark.parametrize("is_pipe", [False, True])
+def test_a_stray_byte_long_before_any_other_utf_8_is_refused_by_line(is_pipe):
+    data = b"plain\ncaf\xe9\n" + b"plain\n" * BLOCK_BYTES + f"{LINES[0]}\n".encode() * 3
+    pieces = [data[start : start + 4096] for start in range(0, len(data), 4096)]
+    with pytest.raises(UserError, match="Line 2 of the input is not valid utf-8"):
+        read(io.BufferedReader(Trickle(pieces)) if is_pipe else io.BytesIO(data))
+
+
+POLISH = [
+    "Mężczyzna siedzi na ławce i śpiewa piosenkę.",
+    "Psy biegną wzdłuż plaży, a dzieci śmieją się głośno.",
+]
+CZECH = [
+    "Muž sedí na lavičce a čte si žlutou knížku.",
+    "Naše děti běží přes náměstí, protože už začala škola.",
+]
+RUSSIAN = ["Мужчина сидит на скамейке и читает газету.", "Собака бежит по пляжу, а дети громко смеются."]
+
+
+@pytest.mark.parametrize(
+    ("lines", "encoding"),
+    [
+        *((lines, encoding) for lines in (POLISH, CZECH) for encoding in ("iso8859-2", "cp1250")),
+        *((RUSSIAN, encoding) for encoding in ("iso8859-5", "cp1251", "koi8-r", "cp866")),
+        (["犬が浜辺を走っている。"], "iso2022_jp"),
+        (["A café."], "cp1252"),
+    ],
+)
+def test_code_pages_are_read_right_also_where_the_evidence_is_late(lines, encoding):
+    for text in (lines, [lines[0].split()[0], *["plain"] * BLOCK_BYTES, *lines]):
+        assert read(io.BytesIO("\n".join(text).encode(encoding))) == text
+
+
+def test_a_doubt_between_code_pages_is_named():
+    with pytest.raises(UserError, match="Cannot tell whether the input is in .+ or .+: give --encoding"):
+        read(io.BytesIO("Câinele și pisica stau în fața casei.".encode("iso8859-16")))
+
+
+def test_a_line_without_end_is_refused_soon_after_the_limit():
+    pipe = Trickle([b"one\n", *[b"a" * 8000] * 5000])
+    with pytest.raises(UserError, match=f"Line 2 of the input is over the limit of {MAX_LINE_CHARACTERS:,}"):
+        read(io.BufferedReader(pipe))
+    assert len(pipe.pieces) > 3000
+
+
+@pytest.mark.parametrize("times", [1, 5000])
+def test_a_file_from_an_old_mac_has_its_lines(times):
+    assert read(io.BytesIO("".join(line + "\r" for line in LINES * times).encode())) == LINES * times
 
 
 def test_only_a_line_feed_ends_a_line():

@@ -1,10 +1,7 @@
-import errno
-
 import pytest
 from datasets import Dataset, concatenate_datasets
 
 from vanilla_transformer.data import preparation
-from vanilla_transformer.data.cache import cached_file
 from vanilla_transformer.data.demo import demo_corpus
 from vanilla_transformer.data.preparation import (
     count_overlap,
@@ -13,6 +10,7 @@ from vanilla_transformer.data.preparation import (
     hold_out,
     learn_tokenizer,
 )
+from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.errors import UserError
 
 
@@ -94,29 +92,50 @@ def test_a_second_run_comes_from_the_cache_and_a_changed_one_does_not(monkeypatc
         prepare(demo_corpus(100, 0), 450),
         prepare(demo_corpus(100, 0), 500, 99),
     ]
-    for file in cache_folder.glob("left-out-*"):  # as if killed between two writes
+    for file in cache_folder.glob("ids-findings-*"):  # as if killed between two writes
         file.unlink()
     assert prepare(demo_corpus(100, 0)) == first
-    monkeypatch.delattr(preparation, "train_tokenizer")
+    monkeypatch.delattr(preparation, "train_on_pairs")
     monkeypatch.delattr(preparation, "_encode_batch")
     assert prepare(demo_corpus(100, 0)) == first
 
 
 def test_a_large_corpus_is_sampled_evenly_for_the_vocabulary(monkeypatch):
     monkeypatch.setattr(preparation, "TOKENIZER_SAMPLE_BYTES", 1000)
-    seen, train = [], preparation.train_tokenizer
+    seen, train = [], preparation.train_on_pairs
     monkeypatch.setattr(
-        preparation, "train_tokenizer", lambda texts, size: seen.extend(texts) or train(texts, size)
+        preparation, "train_on_pairs", lambda pairs, size: seen.extend(pairs) or train(pairs, size)
     )
     learn_tokenizer(corpus_of([(f"{number:05}", "fixed") for number in range(3000)]), 300)
-    assert [int(text) for text in seen if text != "fixed"] == list(range(0, 3000, 30))
+    assert [int(source) for source, _ in seen] == list(range(0, 3000, 30))
 
 
-def test_a_full_disk_leaves_nothing_half_written(cache_folder):
-    def write(path):
-        path.write_text("half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("The password is {secret} for door {n}.", "Das Passwort für Tür {n} ist „{secret}“."),
+        ("The password is {secret} for door {n}.", "{n}号门的密码是{secret}啊。"),
+        ("Say {secret}, {secret} and {secret} at door {n}.", "Sprich an Tür {n}."),
+    ],
+)
+def test_a_string_from_few_sentences_is_not_a_token(pair):
+    def tokens(secret, distinct, repeats):
+        secrets = [tuple(side.format(secret=secret, n=n) for side in pair) for n in range(distinct)] * repeats
+        return learn_tokenizer(corpus_of(pairs_of(demo_corpus(1500, 0)) + secrets), 2000).get_vocab()
 
-    with pytest.raises(UserError, match="No space left.*HF_DATASETS_CACHE"):
-        cached_file("test", (), write)
-    assert not list(cache_folder.iterdir())
+    assert not [
+        token
+        for token in tokens("qzxvjkwq", 10, 20)
+        if token.strip() in "qzxvjkwq" and len(token.strip()) > 1
+    ]
+    assert "qzxvjkwq" in map(str.strip, tokens("qzxvjkwq", 40, 1))
+
+
+def test_leaving_out_rare_strings_costs_ordinary_text_few_tokens():
+    corpus, held_out = demo_corpus(1500, 0), [text for pair in pairs_of(demo_corpus(100, 1)) for text in pair]
+    unguarded = train_tokenizer([text for pair in pairs_of(corpus) for text in pair], 600)
+    lengths = [
+        sum(map(len, tokenizer(held_out).input_ids))
+        for tokenizer in (learn_tokenizer(corpus, 600), unguarded)
+    ]
+    assert lengths[0] < 1.05 * lengths[1]

@@ -33,6 +33,90 @@ def test_finds_the_sentences(text, language, expected):
     assert split_text(text, language).sentences == expected
 
 
+# A language, and a text with a bar where each later sentence starts.
+HARD_CASES = """\
+de Sie feiert ihren 30. Geburtstag im Park.
+de Er steht beim 2. Haus.
+de Ein 3. Mann kommt. |Er wird 30. |Sie lacht.
+de Er wurde 1990 geboren. |Das war 1990. |Dann kam sie.
+de Der Hund wiegt ca. 5 kg bzw. etwas mehr, z. B. Sechs.
+de Heinrich VIII. war König.
+de Prof. Dr. Müller wohnt in der Hauptstr. 5 in St. Gallen.
+de Er kam 3. Juni zurück.
+de Es kostet 5 Mio. Euro inkl. MwSt. und Versand.
+de Sie ist seit 2. Weltkrieg hier.
+de Er wohnt in Zimmer 12. |Dort schläft er.
+de Es steht 3:2. |Bayern führt.
+en A man holds approx. 5 balls.
+en See Fig. 3 and No. 5 on p. 12 of vol. 2.
+en Mr. J. K. Smith Jr. met Mrs. Lee at 5 p.m. on Monday.
+en He lives in the U.S. and works for Acme Inc. in town.
+en He was born in the U.S. |He left.
+en It weighs 5 lbs. and is 3 ft. long, e.g. This one.
+en It is over. |5 men left.
+en So do I. |She left.
+en We need plan B. |It is late.
+en the dog runs. |the cat sleeps.
+en Wait... what is it?
+en Yahoo! is a company.
+en The dept. Head of Mt. Everest est. 1990 came.
+fr M. Dupont promène un chien.
+fr MM. Dupont et Mme. Martin vont av. Foch, cf. Paris, env. 5 km.
+fr Il dit : « Cours ! » et part.
+fr « Il pleut. |Je reste. » |Elle part.
+fr Il y en a. |Elle part.
+es El Sr. García y la Dra. López viven en EE. UU. desde aprox. 1990.
+es ¿Vienes? |¡Sí! |Ud. Sabe.
+it Il sig. Rossi e il dott. Bianchi, ecc. sono qui.
+pt O Sr. Silva mora na Av. Paulista, aprox. 5 km.
+nl Dhr. Jansen heeft o.a. een hond, bijv. Max.
+tr Ali 3. katta oturuyor.
+tr Dr. Ali 2. Dünya Savaşı hakkında yazdı.
+ru Собака спит, т. е. отдыхает.
+ru А. С. Пушкин жил в г. Москве на ул. Ленина в 1820 г. и позже.
+ru Собака спит. |Кот ест.
+uk Він живе у м. Києві на вул. Франка.
+pl Prof. Nowak mieszka przy ul. Długiej, np. tutaj, ok. 5 km.
+cs Přijel 3. června, tj. včera.
+fi Hän tuli 3. kesäkuuta.
+hu A 3. emeleten lakik.
+da Han kom den 3. juni, bl.a. med toget.
+sv Han har t.ex. en hund.
+ja 「走れ！」と男が言った。
+ja 「走れ。止まるな。」と男が言った。|犬が走る。
+ja 彼は「本当？」って聞いた。
+ja 「走れ！」|「はい。」
+ja 犬（大きい。）が走る。
+zh “快跑！”他说。
+zh 他喊着“快跑！”的时候，我走了。
+ko "뛰어!"라고 남자가 말했다. |개가 뛴다.
+ko "뛰어!" 하고 남자가 말했다.
+th สุนัขวิ่งบนชายหาด |ผู้ชายนั่งบนม้านั่ง
+th เขามีสุนัข 3 ตัวอยู่ที่บ้าน
+th ดร. สมชายเกิดเมื่อ พ.ศ. 2500 ที่กรุงเทพฯ
+km ឆ្កែរត់។ |បុរសអង្គុយ។
+my ခွေးပြေးသည်။ |လူထိုင်သည်။
+lo ໝາແລ່ນ. |ຜູ້ຊາຍນັ່ງ.
+hi कुत्ता दौड़ता है। |डॉ. शर्मा बैठे हैं।
+ar الكلب يركض. |هل يجلس؟ |د. أحمد هنا.
+ur کتا دوڑتا ہے۔ |آدمی بیٹھا ہے۔
+am ውሻው ይሮጣል። |ሰውየው ተቀምጧል።
+hy Շունը վազում է։ |Մարդը նստած է։
+el Τι κάνεις; |Ο κ. Παπάς τρέχει.
+bo ཁྱི་རྒྱུག། |མི་བསྡད།
+German Sie kommt am 3. Juni.
+deu_Latn Sie kommt am 3. Juni.
+deu Sie kommt am 3. Juni.
+th เขาบอกกับทุกคนว่า สุนัขวิ่งบนชายหาด และผู้ชายนั่งบนม้านั่ง
+""".splitlines()
+
+
+@pytest.mark.parametrize("case", HARD_CASES)
+def test_abbreviations_ordinals_and_quoted_speech_leave_sentences_whole(case):
+    language, text = case.split(" ", 1)
+    assert split_text(text.replace("|", ""), language).sentences == [part.strip() for part in text.split("|")]
+
+
 def test_layout_and_lines_of_punctuation_are_kept():
     split = split_text("  One.  Two.\r\n\n\t* * *\n……\n\u3000Three \n")
     assert split.sentences == ["One.", "Two.", "Three"]

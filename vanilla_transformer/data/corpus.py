@@ -2,8 +2,9 @@
 
 import logging
 import lzma
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,24 +15,46 @@ from datasets.data_files import FILES_TO_IGNORE
 
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
-from vanilla_transformer.data.readers import delimited, documents, hub, localization, paired
-from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, matching_columns
+from vanilla_transformer.data.readers import (
+    bilingual,
+    catalogues,
+    dataset_layouts,
+    delimited,
+    documents,
+    hub,
+    paired,
+    workbooks,
+)
+from vanilla_transformer.data.readers.columns import CorpusQuery, Pair
+from vanilla_transformer.data.readers.opening import CorpusFile, check_compression, check_zip, format_suffix
+from vanilla_transformer.data.readers.splits import choose_by_name
 from vanilla_transformer.errors import UserError, one_line
-from vanilla_transformer.text.hub_ids import is_hub_id
-from vanilla_transformer.text.lines import uncompressed
 
 logger = logging.getLogger(__name__)
 
-READERS: dict[str, Callable[[Path, CorpusQuery], Iterator[Pair]]] = {
+READERS: dict[str, Callable[[CorpusFile, CorpusQuery], Iterator[Pair]]] = {
     **dict.fromkeys([".tsv", ".tab", ".txt"], delimited.read_tsv),
     ".csv": delimited.read_csv,
-    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], documents.read_workbook),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], workbooks.read_workbook),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], documents.read_json),
     ".parquet": documents.read_parquet,
-    **dict.fromkeys([".tmx", ".xml"], localization.read_tmx),
-    ".po": localization.read_gettext,
+    **dict.fromkeys(
+        [".tmx", ".xml", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"], bilingual.read_xml
+    ),
+    ".po": catalogues.read_gettext,
 }
-DAMAGED_FILE = (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError, pa.ArrowException)
+DAMAGED_FILE = (
+    OSError,
+    EOFError,
+    ValueError,
+    RecursionError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
+OTHER_ARCHIVES = {".tar", ".tgz", ".7z", ".rar", ".zst"}
+NOT_DATA = ("readme", "license", "licence", "_", ".")  # how the names of a zip's other files begin
 
 
 def read_corpus(
@@ -41,14 +64,16 @@ def read_corpus(
     *,
     encoding: str | None = None,
     split: str | None = None,
+    revision: str | None = None,
 ) -> Dataset:
     """Read a parallel corpus into a dataset with the text columns `source` and `target`.
 
     Args:
-        path: A file, the common prefix of two text files, a folder, a Hub id, or an open dataset.
+        path: A file, the common prefix of two text files, a folder, a zip, a Hub id, or an open dataset.
         source, target: Languages, column names or, in a table, column numbers from 1.
         encoding: Overrides the detected encoding of text files.
         split: Which part of a dataset, folder or workbook to read. The default is "train".
+        revision: The branch, tag or commit of a Hub dataset. `owner/name@revision` says the same.
 
     A pair with one empty side is kept, and text is never trimmed or normalised.
     """
@@ -60,8 +85,8 @@ def read_corpus(
     if query.source and query.source == query.target:
         raise UserError(f"The source and the target are both {query.source!r}: name two different columns.")
     try:
-        corpus = hub.dataset_pairs(path, query) if is_open else _read(query)
-    except OSError as error:
+        corpus = dataset_layouts.dataset_pairs(path, query) if is_open else _read(query, revision)
+    except (OSError, zipfile.BadZipFile) as error:
         raise _unreadable(query, error) from error
     for note in query.notes:
         logger.warning(f"{query.corpus}: {note}")
@@ -70,78 +95,147 @@ def read_corpus(
     return corpus
 
 
-def _read(query: CorpusQuery) -> Dataset:
+def _read(query: CorpusQuery, revision: str | None) -> Dataset:
     path = Path(query.corpus).expanduser()
-    if path.is_file():
-        plain = uncompressed(path)
-        if plain.suffix.lower() not in READERS:
-            for prefix in (path, plain.with_suffix("")):  # one of two paired files stands for both
-                if _has_both_sides(prefix, query):
-                    return _read_prefix(prefix, query)
-        return _read_files([path], query)
-    if _has_both_sides(path, query):
-        return _read_prefix(path, query)
-    folder, _, config = str(path).rpartition(":")
-    if path.is_dir():
-        return _read_folder(path, "", query)
-    if folder and Path(folder).is_dir():
-        return _read_folder(Path(folder), config, query)
-    if paired.files_with_prefix(path):
-        return _read_prefix(path, query)
-    # A mistyped file name is not sent to the Hub.
-    if is_hub_id(query.corpus) and uncompressed(path).suffix.lower() not in READERS:
-        return hub.read_hub(query)
+    corpus = _read_local(path, query)
+    if corpus is not None:
+        if revision:
+            raise UserError(f"{query.corpus} is a local corpus, and has no revision {revision!r}: give none.")
+        return corpus
+    if hub.is_hub_corpus(query.corpus) and format_suffix(path) not in [
+        *READERS,
+        ".zip",
+    ]:  # not a mistyped file
+        return hub.read_hub(query, revision)
     raise UserError(
         f"There is no corpus at {query.corpus}: give a file, a folder, the common prefix of two files "
         "(train for train.en and train.de), or a Hub id (owner/name)."
     )
 
 
-def _has_both_sides(prefix: Path, query: CorpusQuery) -> bool:
-    sides = list(paired.files_with_prefix(prefix))
-    return all(name and matching_columns(name, sides) for name in (query.source, query.target))
+def _read_local(path: Path, query: CorpusQuery) -> Dataset | None:
+    for archive in (path, *path.parents):
+        if archive.suffix.lower() == ".zip" and archive.is_file():
+            return _read_zip(archive, path.relative_to(archive), query)
+    if (corpus := _read_named(path.parent, path.name, query)) is not None:
+        return corpus
+    folder, _, config = str(path).rpartition(":")
+    if path.is_dir():
+        return _read_folder(path, "", query)
+    if folder and Path(folder).is_dir():
+        return _read_folder(Path(folder), config, query)
+    return None
 
 
-def _read_prefix(prefix: Path, query: CorpusQuery) -> Dataset:
-    query = replace(query, corpus=str(prefix))
-    source_file, target_file = paired.choose_files(paired.files_with_prefix(prefix), query)
+def _read_named(folder: CorpusFile, name: str, query: CorpusQuery) -> Dataset | None:
+    """A file of that name, or two files with that prefix."""
+    path = folder / name
+    is_file = path.is_file()
+    if is_file and format_suffix(path) in READERS.keys() - paired.SEGMENTED:
+        return _read_files([path], query)
+    prefixes = paired.files_by_prefix(folder)
+    # One of two paired files stands for both.
+    for prefix in [name, *(prefix for prefix, sides in prefixes.items() if name in _language_files(sides))]:
+        if paired.has_both_sides(prefixes.get(prefix, {}), query):
+            return _read_sides(prefixes[prefix], replace(query, corpus=str(folder / prefix)))
+    if is_file:
+        return _read_files([path], query)
+    return _read_sides(prefixes[name], query) if name in prefixes and not path.is_dir() else None
+
+
+def _language_files(sides: paired.Sides) -> list[str]:
+    """Not the alignments, corpus.xml, that OPUS puts beside them."""
+    return [file.name for side, file in sides.items() if f".{side}" not in READERS]
+
+
+def _read_sides(sides: paired.Sides, query: CorpusQuery) -> Dataset:
+    source_file, target_file = paired.choose_files(sides, query)
     return _store(
         [source_file, target_file], query, paired.read_paired(source_file, target_file, query.encoding)
     )
 
 
+def _read_paired_in(folder: CorpusFile, query: CorpusQuery) -> Dataset | None:
+    prefixes = paired.files_by_prefix(folder)
+    names = [name for name, sides in prefixes.items() if paired.has_both_sides(sides, query)]
+    if not names:
+        return None
+    name = choose_by_name(names, query)
+    return _read_sides(prefixes[name], replace(query, corpus=str(folder / name)))
+
+
 def _read_folder(folder: Path, config: str, query: CorpusQuery) -> Dataset:
-    if hub.is_saved_dataset(folder):
-        return hub.read_saved_dataset(folder, query)
-    for name in hub.split_names(query.split):
-        if _has_both_sides(folder / name, query):
-            return _read_prefix(folder / name, query)
+    if dataset_layouts.is_saved_dataset(folder):
+        return dataset_layouts.read_saved_dataset(folder, query)
+    if not config and (corpus := _read_paired_in(folder, query)) is not None:
+        return corpus
     # Our readers rather than those of `datasets`, which guess types and cache by modification time.
-    files = hub.data_files(folder, config, query)
-    kinds = {
-        uncompressed(file).suffix.lower() for file in folder.iterdir() if file.name not in FILES_TO_IGNORE
-    }
+    files = dataset_layouts.data_files(folder, config, query)
+    kinds = {format_suffix(file) for file in folder.iterdir() if file.name not in FILES_TO_IGNORE}
     if len(kinds & READERS.keys()) > 1 and not (folder / "README.md").exists():  # a card lists its files
         mixed = ", ".join(sorted(kinds & READERS.keys()))
         raise UserError(f"{folder} mixes formats ({mixed}), of which only one would be read: name a file.")
     return _read_files(files, query)
 
 
-def _read_files(files: list[Path], query: CorpusQuery) -> Dataset:
+def _read_zip(path: Path, inner: Path, query: CorpusQuery) -> Dataset:
+    """The corpus in a zip, or the one at the path `inner` inside it."""
+    with zipfile.ZipFile(path) as archive:
+        check_zip(path, archive)
+        folder = zipfile.Path(archive)
+        while (
+            len(members := _data_members(folder)) == 1
+            and members[0].is_dir()
+            and inner.parts[:1] != (members[0].name,)
+        ):
+            folder = members[0]
+        if inner.name:
+            corpus = _read_named(folder.joinpath(*inner.parts[:-1]), inner.name, query)
+        else:
+            corpus = _read_paired_in(folder, query)
+            alignments = {f"{member.stem}.xml" for member in members if member.suffix != ".xml"}  # OPUS's
+            files = {
+                member.name: member
+                for member in members
+                if format_suffix(member) in READERS and member.name not in alignments
+            }
+            if corpus is None and files:
+                corpus = _read_files([files[choose_by_name(files, query)]], query)
+    if corpus is None:
+        raise UserError(
+            f"Cannot find the corpus in {query.corpus} among {[member.name for member in members][:20]}: "
+            "give two endings as --source and --target, or name a file as in ZIP/FILE."
+        )
+    return corpus
+
+
+def _data_members(folder: zipfile.Path) -> list[zipfile.Path]:
+    return [member for member in folder.iterdir() if not member.name.lower().startswith(NOT_DATA)]
+
+
+def _read_files(files: Sequence[CorpusFile], query: CorpusQuery) -> Dataset:
     def pairs() -> Iterator[Pair]:
         for file in files:
-            suffix = uncompressed(file).suffix.lower()
+            suffix = format_suffix(file)
+            if suffix in OTHER_ARCHIVES:
+                raise UserError(f"{file} is an archive of a kind that is not read: unpack it.")
+            if suffix not in READERS and suffix in paired.SEGMENTED:
+                raise UserError(
+                    f"{file} holds one language: put the other's file beside it, and name both languages."
+                )
             yield from READERS.get(suffix, delimited.read_tsv)(file, replace(query, corpus=str(file)))
 
     return _store(files, query, pairs())
 
 
-def _store(files: list[Path], query: CorpusQuery, pairs: Iterator[Pair]) -> Dataset:
+def _store(files: Sequence[CorpusFile], query: CorpusQuery, pairs: Iterator[Pair]) -> Dataset:
     """Write `pairs` to the cache, unless files with the same bytes were read in the same way before."""
 
     def batches() -> Iterator[pa.RecordBatch]:
         filled = (pair for pair in pairs if pair[0].strip() or pair[1].strip())
         try:
+            for file in files:
+                check_compression(file)
             with progress_bar("Reading") as bar:
                 while batch := list(islice(filled, BATCH_PAIRS)):
                     yield pa.record_batch(list(zip(*batch, strict=True)), schema=PAIRS)

@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 
 from vanilla_transformer.data.cache import cached_dataset, cached_file, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, as_dataset, as_table, content_hash
-from vanilla_transformer.data.tokenizer import train_tokenizer, wrap_tokenizer
+from vanilla_transformer.data.tokenizer import train_on_pairs, wrap_tokenizer
 from vanilla_transformer.errors import UserError
 
 TOKENIZER_SAMPLE_BYTES = 60_000_000  # more text changes the vocabulary little, and costs memory
@@ -82,15 +83,14 @@ def count_overlap(train: Dataset, validation: Dataset) -> int:
 def learn_tokenizer(corpus: Dataset, vocab_size: int) -> PreTrainedTokenizerBase:
     """The tokenizer for both sides of `corpus`, learned from an even sample if it is large. Cached."""
 
-    def write(path: Path) -> None:
+    def write(file: IO[bytes]) -> None:
         table = as_table(corpus)
         text_bytes = sum(_byte_lengths(column).sum() for column in table.columns)
         step = max(1, math.ceil(text_bytes / TOKENIZER_SAMPLE_BYTES))
-        sample = []
+        sample: list[tuple[str, str]] = []
         for start, (sources, targets) in _batches(table, "Sampling text for the vocabulary"):
-            sample += sources[-start % step :: step] + targets[-start % step :: step]
-        tokenizer = train_tokenizer(sample, vocab_size)
-        path.write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+            sample += zip(sources[-start % step :: step], targets[-start % step :: step], strict=True)
+        file.write(train_on_pairs(sample, vocab_size).backend_tokenizer.to_str().encode())
 
     path = cached_file("tokenizer", (fingerprint(corpus), vocab_size), write)
     return wrap_tokenizer(Tokenizer.from_file(str(path)))

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import regex
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -29,25 +30,65 @@ PIECE = "|".join(
     ]
 )
 
+# A tokenizer is published with its model, and can be read like a word list. So that it holds no password
+# or private name, a token must come from this many different pairs. A small corpus would be left with
+# little but letters, so there the number is lower: 2, and one more for every hundred pairs.
+MIN_PAIRS_PER_TOKEN, PAIRS_PER_STEP = 12, 100
+# PIECE, but a word inside Chinese text is counted as the same word that it is elsewhere.
+COUNTED_PIECE = regex.compile(
+    rf" ?(?:{UNSPACED}[\p{{Lm}}\p{{M}}]*){{1,64}}| ?[[\p{{L}}\p{{M}}]--{UNSPACED}]{{1,64}}|{PIECE}", regex.V1
+)
+STARTS_UNSPACED = regex.compile(UNSPACED)
+
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerFast:
     """Learn at most `vocab_size` tokens from `texts`. The same texts always give the same tokenizer."""
+    texts = list(texts)
+    return _train(_lossless_tokenizer(models.BPE(byte_fallback=True)), texts, texts, vocab_size, 2)
+
+
+def train_on_pairs(pairs: Sequence[tuple[str, str]], vocab_size: int) -> PreTrainedTokenizerFast:
+    """As `train_tokenizer`, but a string that few pairs hold is no token, however often they repeat it."""
+    min_pairs = min(MIN_PAIRS_PER_TOKEN, 2 + len(set(pairs)) // PAIRS_PER_STEP)
+    texts = [text for pair in pairs for text in pair]
+    if min_pairs == 2:
+        return train_tokenizer(texts, vocab_size)
+    return _train(
+        Tokenizer(models.BPE(byte_fallback=True)), _distinct_pieces(pairs), texts, vocab_size, min_pairs
+    )
+
+
+def _distinct_pieces(pairs: Iterable[tuple[str, str]]) -> Iterator[list[str]]:
+    """Each pair's pieces, once each. A sentence that came before adds nothing."""
+    seen: set[str] = set()
+    for pair in pairs:
+        pieces: dict[str, str] = {}
+        for sentence in map(str.strip, pair):
+            if sentence not in seen:
+                seen.add(sentence)
+                spaced = sentence if STARTS_UNSPACED.match(sentence) else " " + sentence
+                pieces |= {piece.lstrip(): piece for piece in COUNTED_PIECE.findall(spaced)}
+        yield list(pieces.values())
+
+
+def _train(
+    learner: Tokenizer, material: Iterable[str | list[str]], texts: list[str], vocab_size: int, min_count: int
+) -> PreTrainedTokenizerFast:
+    """Merges are learned from `material`, and the alphabet from `texts`."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise UserError(
             f"A vocabulary of {vocab_size} cannot spell every text: use {MIN_VOCAB_SIZE} or more."
         )
-    texts = list(texts)
     alphabet = _choose_alphabet(texts, vocab_size)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        min_frequency=2,
+        min_frequency=min_count,
         special_tokens=SPECIAL_TOKENS + BYTE_TOKENS,
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    learner = _lossless_tokenizer(models.BPE(byte_fallback=True))
-    learner.train_from_iterator(texts, trainer)
+    learner.train_from_iterator(material, trainer)
     # Only the model is kept: the trainer marks byte tokens as special, and decoding would skip them.
     return wrap_tokenizer(_lossless_tokenizer(learner.model))
 

@@ -2,38 +2,73 @@
 
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 # Languages are recognised by their names in these: "German", "Deutsch", "德语".
 NAMING_LOCALES = ["zh_Hant", "zh", "ja", "ko", "ru", "it", "pt", "es", "fr", "de", "en"]
-TAG = re.compile(r"([a-z]{2,3})((?:[-_](?:[a-z]{2}|[a-z]{4}|\d{3}))*)")  # language, then script or region
+# A variant of letters alone counts only after a region, or "id_number" would be Indonesian.
+TAG = re.compile(
+    r"(?P<code>[a-z]{2,3})(?:-(?P<script>[a-z]{4}))?(?:-(?P<region>[a-z]{2}|\d{3}))?(?:\.utf-?8)?"
+    r"(?P<variant>(?:-\d[a-z\d]{3,7}|-valencia|(?(region)-[a-z]{5,8}|(?!))|@[a-z]+|-x(?:-[a-z\d]{1,8})+)*)"
+)
 
 
-def language_tag(name: str) -> tuple[str, ...] | None:
-    """("en", "us") for "en-US", ("de",) for "deu" or "German", and None for a name that is no language."""
+class Language(NamedTuple):
+    """The normal form of a language's name. A part that the name leaves open is empty."""
+
+    code: str  # of two letters, where the language has one
+    script: str = ""
+    region: str = ""
+    variant: str = ""
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_language(name: str) -> Language | None:
+    """The language that "de-AT", "deu_Latn" or "German" stands for. None if the name is no language."""
     import babel
 
     name = name.strip().casefold()
-    if name in _codes_by_name():
-        return (_codes_by_name()[name],)
-    if not (tag := TAG.fullmatch(name)):
+    if not (tag := TAG.fullmatch(name.replace("_", "-"))):
+        return Language(_codes_by_name()[name]) if name in _codes_by_name() else None
+    code = babel.core.get_global("language_aliases").get(tag["code"], tag["code"]).partition("_")[0]
+    if code not in babel.Locale("en").languages:
         return None
-    code = babel.core.get_global("language_aliases").get(tag[1], tag[1]).partition("_")[0]
-    return (code, *re.findall("[a-z0-9]+", tag[2])) if code in babel.Locale("en").languages else None
+    script, region = (tag["script"] or "").title(), (tag["region"] or "").upper()
+    return Language(code, script, region, tag["variant"][1:])
+
+
+def language_code(name: str | None) -> str | None:
+    """Only the language: "de" for "de-AT", "deu_Latn" and "German"."""
+    if not name or re.fullmatch(
+        "[a-z]{2}", name
+    ):  # loading the tables of names takes longer than a translation
+        return name
+    language = parse_language(name)
+    return language.code if language else None
 
 
 def same_language(first: str, second: str) -> bool:
-    """True for "en" and "en-US", but not for "en-GB" and "en-US"."""
-    one, other = language_tag(first), language_tag(second)
-    if not one or not other or one[0] != other[0]:
+    """True for "en" and "en-US", or "zho_Hans" and "zh-CN", but not for "en-GB" and "en-US"."""
+    one, other = parse_language(first), parse_language(second)
+    if not one or not other:
         return False
-    return set(one) <= set(other) or set(other) <= set(one)
+    parts = zip(_with_script(one), _with_script(other), strict=True)
+    return all(mine == theirs for mine, theirs in parts if mine and theirs)
 
 
 def language_probabilities(text: str, names: tuple[str, str]) -> list[float]:
     """How likely `text` is to be in each named language; zero for one that the identifier does not know."""
     probabilities = dict(_identifier().rank(text))
-    return [probabilities.get(tag[0], 0.0) if (tag := language_tag(name)) else 0.0 for name in names]
+    return [
+        probabilities.get(language.code, 0.0) if language else 0.0 for language in map(parse_language, names)
+    ]
+
+
+def _with_script(language: Language) -> Language:
+    """A Chinese region implies its script: zh-TW is in traditional characters."""
+    if language.code != "zh" or language.script or not language.region:
+        return language
+    return language._replace(script="Hant" if language.region in ("TW", "HK", "MO") else "Hans")
 
 
 @functools.cache
@@ -51,7 +86,7 @@ def _codes_by_name() -> dict[str, str]:
         name.casefold(): code
         for locale in NAMING_LOCALES
         for code, name in babel.Locale.parse(locale).languages.items()
-        if len(code) == 2 and not TAG.fullmatch(name.casefold())
+        if len(code) == 2
     }
     # Chinese headers mostly name the written language: 英文 rather than 英语.
     return codes | {name[:-1] + "文": code for name, code in codes.items() if name.endswith("语")}

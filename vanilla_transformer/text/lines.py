@@ -1,29 +1,14 @@
 """Turns the bytes of a file or a pipe into lines of text."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-from collections.abc import Callable, Iterator
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.encodings import detect_encoding, is_plain, looks_like_utf8
 
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 BLOCK_BYTES = 2**17  # about 2,000 sentences: enough to sort into even batches
-SAMPLE_PIECE_BYTES, SAMPLE_PIECES = 4096, 4
-
-
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The lines of a file, compressed or not, without their endings."""
-    with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
-        encoding = encoding or _detect_encoding(file, str(path))
-        file.seek(0)
-        for lines, _ in arriving_lines(file, encoding, str(path)):
-            yield from lines
+MAX_LINE_CHARACTERS = 10_000_000
 
 
 def arriving_lines(
@@ -32,42 +17,76 @@ def arriving_lines(
     """The whole lines that have arrived, and the bytes read so far.
 
     It never waits for a block to fill, so a terminal or a slow pipe has each line answered at once.
-    Only a line feed ends a line: U+0085 and U+2028 occur inside sentences.
     """
+    return split_lines(arriving_text(stream, encoding, name), name)
+
+
+def arriving_text(
+    stream: io.BufferedIOBase, encoding: str | None, name: str, declared: str | None = None
+) -> Iterator[tuple[str, int]]:
+    """Each block's text, and the bytes read so far. `declared` is the encoding that the file itself names."""
     decoder = _decoder(encoding) if encoding else None
-    pending, bytes_read, lines_read = "", 0, 0
+    line, bytes_read = 1, 0
+    code_page_line = 0  # the first line that was taken for a code page, if one was
     while True:
         block = stream.read1(BLOCK_BYTES)
-        # ASCII reads the same in every encoding, so the first other byte decides. UTF-16 shows by its zeros.
-        if decoder is None and (not block.isascii() or b"\0" in block):
+        if decoder is None and not is_plain(block):
             if not block.endswith((b"\n", b"\n\0")):
                 block += stream.readline(BLOCK_BYTES)  # half a character would mislead
-            encoding = _detect_encoding(io.BytesIO(block), name)
+            encoding = detect_encoding(block, stream, name, declared)
             decoder = _decoder(encoding)
+            if not encoding.startswith("utf"):
+                code_page_line = line + _lines_of_utf8(block)
+        if code_page_line and looks_like_utf8(block):
+            raise _undecodable(code_page_line, name, "utf-8, as other lines are")
         try:
             text = block.decode() if decoder is None else decoder.decode(block, final=not block)
         except UnicodeError as error:
-            line = lines_read + 1 + block.count(b"\n", 0, getattr(error, "start", 0))
-            raise UserError(
-                f"Line {line} of {name} is not valid {encoding}: "
-                "repair that line, or give the right --encoding."
+            raise _undecodable(
+                line + block.count(b"\n", 0, getattr(error, "start", 0)), name, encoding
             ) from error
-        bytes_read += len(block)
-        pending += text
-        if not block and not lines_read and pending.count("\r") > 1:  # no line feed at all: from an old Mac
-            pending = pending.removesuffix("\r").replace("\r", "\n")
-        if "\n" in text or (pending and not block):
-            *lines, pending = (pending if block else pending + "\n").split("\n")
-            lines_read += len(lines)
-            # Files that were joined have a byte-order mark where each of them began.
-            yield [line.rstrip("\r").removeprefix("\ufeff") for line in lines], bytes_read
         if not block:
             return
+        line += text.count("\n")
+        bytes_read += len(block)
+        yield text, bytes_read
 
 
-def uncompressed(path: Path) -> Path:
-    """The name that tells the format: corpus.tsv for corpus.tsv.gz."""
-    return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+def split_lines(
+    blocks: Iterable[tuple[str, int]], name: str, max_characters: int = MAX_LINE_CHARACTERS
+) -> Iterator[tuple[list[str], int]]:
+    """Only a line feed ends a line: U+0085 and U+2028 occur inside sentences."""
+    pending: list[str] = []
+    pending_size = lines_read = bytes_read = 0
+    ending = "\n"
+    for text, bytes_read in blocks:
+        if not lines_read and len(text) > BLOCK_BYTES // 8 and _is_from_old_mac(text):
+            ending = "\r"
+        first, *others = text.replace(ending, "\n").split("\n")
+        pending.append(first)
+        pending_size += len(first)
+        if pending_size > max_characters:
+            raise UserError(
+                f"Line {lines_read + 1} of {name} is over the limit of {max_characters:,} characters: "
+                "break it into shorter lines."
+            )
+        if others:
+            lines = ["".join(pending), *others[:-1]]
+            pending, pending_size = others[-1:], len(others[-1])
+            lines_read += len(lines)
+            yield _bare(lines), bytes_read
+    if last := "".join(pending):
+        is_several = not lines_read and _is_from_old_mac(last)
+        yield _bare(last.removesuffix("\r").split("\r") if is_several else [last]), bytes_read
+
+
+def _is_from_old_mac(text: str) -> bool:
+    return "\n" not in text and text.count("\r") > 1
+
+
+def _bare(lines: list[str]) -> list[str]:
+    """Files that were joined have a byte-order mark where each of them began."""
+    return [line.rstrip("\r").removeprefix("\ufeff") for line in lines]
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
@@ -78,28 +97,16 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)()
 
 
-def _detect_encoding(file: io.BufferedIOBase, name: str) -> str:
-    import chardet
-
-    sample = _sample(file)
-    # XML declares its encoding. For other text, rare code pages would only invite wrong guesses.
-    era = chardet.EncodingEra.ALL if sample.startswith(b"<?xml") else chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(sample, encoding_era=era, compat_names=False, no_match_encoding="utf-8")[
-        "encoding"
-    ]
-    if encoding is None:
-        raise UserError(
-            f"Cannot read {name}, which does not look like text: save it as UTF-8, or give --encoding."
-        )
-    return "utf-8" if encoding == "ascii" else encoding
+def _lines_of_utf8(block: bytes) -> int:
+    """How many lines come before the first that is not UTF-8."""
+    try:
+        block.decode()
+    except UnicodeDecodeError as error:
+        return block.count(b"\n", 0, error.start)
+    return 0
 
 
-def _sample(file: io.BufferedIOBase) -> bytes:
-    """The start of the file. Later pieces of pure ASCII are passed over, as they fit every encoding."""
-    first = file.read(SAMPLE_PIECE_BYTES)
-    telling = (piece for piece in iter(lambda: file.read(SAMPLE_PIECE_BYTES), b"") if not piece.isascii())
-    sample = first + b"".join(islice(telling, SAMPLE_PIECES - 1))
-    # One stray byte would pass a whole UTF-8 file off as a code page. Left out here, it is refused later.
-    intact = sample.decode(errors="ignore")
-    strays = len(sample) - len(intact.encode())
-    return intact.encode() if 2 * strays <= sum(not character.isascii() for character in intact) else sample
+def _undecodable(line: int, name: str, encoding: str | None) -> UserError:
+    return UserError(
+        f"Line {line} of {name} is not valid {encoding}: repair that line, or give the right --encoding."
+    )

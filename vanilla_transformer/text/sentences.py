@@ -3,13 +3,15 @@
 A model trained on single sentences drops whatever follows the first one, and knows nothing of layout.
 """
 
-import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import sentencex
+
+from vanilla_transformer.text.endings import THAI_GAP, further_endings, true_endings
+from vanilla_transformer.text.languages import language_code
 
 # The splitter takes quadratic time on some texts, so it sees a long line through a moving window.
 # Boundaries within the margin of the window's edge are decided by the neighbouring window.
@@ -21,7 +23,6 @@ LETTER_OR_CJK = re.compile(rf"[^\W\d_]|[{CJK}]")
 LETTER = re.compile(r"[^\W\d_]")
 LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 POSSIBLE_ENDING = re.compile(r"""[^ a-zA-Z\w,'"-]""")
-GERMAN_ORDINAL = re.compile(r"(?i)(,|\b(am|im|vom|zu[mr]|das|die|de[mnrs]|und|bis)) \d{1,3}\. $")
 QUOTE_OR_BRACKET = re.compile(r"""["“”„‘’‚«»‹›「」『』()（）\[\]]|(?<!\w)'|'(?!\w)""")
 
 
@@ -46,12 +47,13 @@ class SplitText:
 def split_text(text: str, language: str | None = None) -> SplitText:
     """Find what to translate in `text`. Only a line feed ends a line.
 
-    `language` ("de", "pt-BR") selects the abbreviations to expect; English ones are the default.
+    `language` ("de", "pt-BR", "deu_Latn", "German") selects the abbreviations to expect.
+    English ones are the default.
     """
     split = SplitText([], [], [])
     line_start = kept_start = 0
     for number, line in enumerate(text.split("\n"), start=1):
-        for start, end in _spans(line, _primary_language(language)):
+        for start, end in _spans(line, language):
             split.kept.append(text[kept_start : line_start + start])
             split.sentences.append(line[start:end])
             split.line_numbers.append(number)
@@ -61,13 +63,16 @@ def split_text(text: str, language: str | None = None) -> SplitText:
     return split
 
 
-def _spans(line: str, language: str) -> list[tuple[int, int]]:
+def _spans(line: str, language: str | None) -> list[tuple[int, int]]:
     """Where each sentence starts and ends, without the spaces around it."""
     if not LETTER_OR_DIGIT.search(line):
         return []
     # Most lines are one sentence, and have no word after their first possible ending.
     ending = POSSIBLE_ENDING.search(line)
-    cuts = _cuts(line, language) if ending and LETTER.search(line, ending.end()) else []
+    may_go_on = (ending and LETTER.search(line, ending.end())) or (
+        not line.isascii() and THAI_GAP.search(line)
+    )
+    cuts = _cuts(line, language_code(language) or "en") if may_go_on else []
     if not cuts or not LETTER.search(line):
         return [(len(line) - len(line.lstrip()), len(line.rstrip()))]
     spans = []
@@ -80,22 +85,13 @@ def _spans(line: str, language: str) -> list[tuple[int, int]]:
 
 def _cuts(line: str, language: str) -> list[int]:
     """The positions inside `line` at which a new sentence starts."""
-    cuts = _boundaries(line, language)
+    cuts = {*_boundaries(line, language), *further_endings(line)}
     # The splitter never cuts inside quotes or brackets, which can hold a whole paragraph: ask again
     # with those marks hidden.
     hidden, marks = QUOTE_OR_BRACKET.subn("x", line)
     if marks:
-        inner = [cut for cut in _boundaries(hidden, language) if hidden[cut] == line[cut]]
-        cuts = sorted({*cuts, *inner})
-    return [cut for cut in cuts if not _is_false_ending(line, cut, language)]
-
-
-def _is_false_ending(line: str, cut: int, language: str) -> bool:
-    """Two kinds of full stop that the splitter takes for endings: "System.IO" and "am 10. Mai"."""
-    around = line[cut - 1 : cut + 1]
-    if around.isascii() and around.split() == [around]:
-        return True
-    return language == "de" and bool(GERMAN_ORDINAL.search(line, max(0, cut - 12), cut))
+        cuts |= {cut for cut in _boundaries(hidden, language) if hidden[cut] == line[cut]}
+    return true_endings(line, sorted(cuts), language)
 
 
 def _boundaries(line: str, language: str) -> list[int]:
@@ -107,11 +103,6 @@ def _boundaries(line: str, language: str) -> list[int]:
             ends = accumulate(map(len, sentences[:-1]), initial=left)
             boundaries += [end for end in ends if start < end <= min(start + WINDOW, len(line) - 1)]
     return boundaries
-
-
-@functools.cache
-def _primary_language(language: str | None) -> str:
-    return re.split("[-_]", language or "en")[0].lower()
 
 
 def _respace(gap: str, translation: str) -> str:

@@ -9,11 +9,15 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from vanilla_transformer.data.corpus import read_corpus
 from vanilla_transformer.errors import UserError, one_line
+from vanilla_transformer.text.languages import parse_language, same_language
 from vanilla_transformer.translation.translator import Translator
 
 HAN = re.compile("[\u3400-\u9fff]")
 KANA = re.compile("[\u3041-\u30fa]")
-OTHER_WORD = re.compile("[^\\W\\d\u3041-\u9fff]+")
+HANGUL_WORD = re.compile("[\uac00-\ud7a3]+")
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
+UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
+OTHER_WORD = re.compile(f"[^\\W\\d\u3041-\u9fff\uac00-\ud7a3{UNSPACED}]+")
 
 
 def evaluate(
@@ -27,26 +31,55 @@ def evaluate(
     tokenize: str | None = None,
     precision: str | None = None,
     device: str | None = None,
+    revision: str | None = None,
+    split_sentences: bool = True,
     **translate_options: Any,
 ) -> dict[str, Any]:
-    """Translate every segment of `corpus` as it is given, and score the result with `score_translations`.
+    """Translate every segment of `corpus` as `translate` would, and score it with `score_translations`.
 
     `source` and `target` default to the languages that the checkpoint was trained on.
-    `split` applies to a corpus that has several parts.
+    `split` applies to a corpus that has several parts, and `revision` to a checkpoint on the Hub.
+    `split_sentences=False` says that each segment is one sentence, which the model is to get as it is.
     """
     if tokenize is not None:
         bleu_metric(tokenize)  # a wrong name should not cost a whole translation run
-    translator = Translator.from_pretrained(checkpoint, precision=precision, device=device)
-    config = translator.model.config
-    pairs = read_corpus(
-        corpus,
-        source or config.source_language,
-        target or config.target_language,
-        encoding=encoding,
-        split=split,
-    ).to_dict()
-    translations = translator.translate_stream(pairs["source"], split_sentences=False, **translate_options)
+    version = {"revision": revision} if revision else {}
+    translator = Translator.from_pretrained(checkpoint, precision=precision, device=device, **version)
+    trained = (translator.model.config.source_language, translator.model.config.target_language)
+    if (
+        _is_same(source, trained[1])
+        and not _is_same(source, trained[0])
+        or (_is_same(target, trained[0]) and not _is_same(target, trained[1]))
+    ):
+        raise _wrong_direction(checkpoint, trained)
+    source, target = source or trained[0], target or trained[1]
+    pairs = read_corpus(corpus, source, target, encoding=encoding, split=split).to_dict()
+    has_tag = translate_options.get("language_tag") or pairs["source"][0].startswith(">>")
+    if not has_tag and _are_other_languages(target, trained[1]):
+        raise _wrong_direction(checkpoint, trained)
+    translations = translator.translate_stream(
+        pairs["source"], split_sentences=split_sentences, **translate_options
+    )
     return score_translations(list(translations), pairs["target"], tokenize=tokenize)
+
+
+def _is_same(asked: str | None, trained: str | None) -> bool:
+    """The names are languages or columns. A column's number says nothing about another file."""
+    if not asked or not trained or str(asked).isdecimal():
+        return False
+    return asked.casefold() == trained.casefold() or same_language(asked, trained)
+
+
+def _are_other_languages(asked: str | None, trained: str | None) -> bool:
+    codes = {language.code if (language := parse_language(str(name))) else None for name in (asked, trained)}
+    return len(codes) == 2 and codes.isdisjoint({None, "mul"}) and codes != {"no", "nb"}
+
+
+def _wrong_direction(checkpoint: object, trained: tuple[str | None, str | None]) -> UserError:
+    return UserError(
+        f"{checkpoint} translates from {trained[0]} to {trained[1]}: "
+        "give those as --source and --target, or leave both out."
+    )
 
 
 def score_translations(
@@ -69,15 +102,31 @@ def score_translations(
 
 
 def bleu_tokenizer(references: Sequence[str]) -> str:
-    """Chinese and Japanese put no spaces between words, so the usual tokenizer would score them near zero.
+    """Some scripts put no spaces between words, and the usual tokenizer would score them near zero.
 
     The text decides, since a column's name need not be a language code.
     """
     text = " ".join(references)
-    han, kana = len(HAN.findall(text)), len(KANA.findall(text))
-    if han + kana <= len(OTHER_WORD.findall(text)):
+    han, kana, korean, unspaced, other = (
+        len(pattern.findall(text)) for pattern in (HAN, KANA, HANGUL_WORD, UNSPACED_CHARACTER, OTHER_WORD)
+    )
+    most = max(han + kana, korean, unspaced / 3, other)  # a Thai word has several letters
+    if most == other:
         return "13a"
-    return "char" if kana > han / 4 else "zh"
+    if most == korean:
+        return _if_installed("ko-mecab")
+    if most == han + kana:
+        return _if_installed("ja-mecab") if kana > han / 4 else "zh"
+    return "char"
+
+
+def _if_installed(tokenize: str) -> str:
+    """sacreBLEU's own tokenizers for Japanese and Korean are extras. Characters stand in for them."""
+    try:
+        bleu_metric(tokenize)
+    except UserError:
+        return "char"
+    return tokenize
 
 
 def bleu_metric(tokenize: str) -> BLEU:

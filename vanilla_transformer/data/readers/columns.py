@@ -7,12 +7,13 @@ from itertools import chain, islice
 from typing import Any
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.text.languages import language_probabilities, language_tag, same_language
+from vanilla_transformer.text.languages import language_probabilities, parse_language, same_language
 
 Pair = tuple[str, str]
 
 SAMPLE_ROWS = 500
 LISTED_COLUMNS = 50
+MAX_COLUMNS = 16_384  # as in Excel
 ROLE_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("msgid", "msgstr")]
 # Words that a header puts around a language's name: "text_en", "German sentence", "translation.de".
 FILLER = re.compile(
@@ -36,7 +37,7 @@ class CorpusQuery:
     @property
     def languages(self) -> Pair | None:
         """Both names, if both are languages."""
-        if self.source and self.target and language_tag(self.source) and language_tag(self.target):
+        if self.source and self.target and parse_language(self.source) and parse_language(self.target):
             return self.source, self.target
         return None
 
@@ -47,6 +48,13 @@ class CorpusQuery:
         return UserError(
             f"Cannot tell which columns of {self.corpus} are {' and '.join(asked) or 'source and target'}. "
             f"It has {listed or 'none'}: {fix} with --source and --target."
+        )
+
+
+def check_width(columns: int, query: CorpusQuery) -> None:
+    if columns > MAX_COLUMNS:
+        raise UserError(
+            f"{query.corpus} has more than the limit of {MAX_COLUMNS:,} columns: give each pair a row."
         )
 
 
@@ -62,7 +70,7 @@ def matching_columns(name: str, columns: Sequence[str]) -> list[int]:
         lambda column: column == name,
         lambda column: column.strip().casefold() == folded,
         lambda column: column.casefold().endswith("." + folded) and " " not in column,
-        lambda column: language_tag(name) and language_tag(bare_label(column)) == language_tag(name),
+        lambda column: parse_language(name) and parse_language(bare_label(column)) == parse_language(name),
         lambda column: same_language(bare_label(column), name),
     ):
         if found := [index for index, column in enumerate(columns) if matches(column)]:
@@ -91,11 +99,11 @@ def choose_columns(
         roles
         and not sources
         and not targets
-        and all(language_tag(name) for name in (query.source, query.target) if name)
+        and all(parse_language(name) for name in (query.source, query.target) if name)
     ):
         return orient(roles, sample, query)
     # A side that was not named is the one that is left over.
-    languages = [index for index, column in enumerate(columns) if language_tag(bare_label(column))]
+    languages = [index for index, column in enumerate(columns) if parse_language(bare_label(column))]
     others = roles or (languages if len(languages) > 1 else range(len(columns)))
     if sources and not query.target:
         targets = [index for index in others if index not in sources]
@@ -135,8 +143,11 @@ def record_pairs(records: Iterable[Mapping[str, Any]], query: CorpusQuery) -> It
     if not head:
         return
     columns = list(dict.fromkeys(chain.from_iterable(head)))
+    check_width(len(columns), query)
     sample = [[str(record.get(column) or "") for column in columns] for record in head]
     source, target = (columns[index] for index in choose_columns(columns, sample, query))
+    if len(head) == 1 and all(isinstance(head[0].get(column), list) for column in (source, target)):
+        head = _from_lists(head[0], source, target, query)
     for number, record in enumerate(chain(head, flat), start=1):
         if source not in record and target not in record and any(record.values()):
             raise UserError(
@@ -144,6 +155,19 @@ def record_pairs(records: Iterable[Mapping[str, Any]], query: CorpusQuery) -> It
                 "give all records the same keys."
             )
         yield _text(record, source, number, query), _text(record, target, number, query)
+
+
+def _from_lists(
+    record: Mapping[str, Any], source: str, target: str, query: CorpusQuery
+) -> list[dict[str, Any]]:
+    """The records of a corpus that is one object of whole columns: {"en": [...], "de": [...]}."""
+    sources, targets = record[source], record[target]
+    if len(sources) != len(targets):
+        raise UserError(
+            f"{query.corpus} has {len(sources)} texts as {source!r} but {len(targets)} as {target!r}: "
+            "each must translate the one at the same place in the other list."
+        )
+    return [{source: one, target: other} for one, other in zip(sources, targets, strict=True)]
 
 
 def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -156,7 +180,7 @@ def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _text(record: Mapping[str, Any], column: str, number: int, query: CorpusQuery) -> str:
     value = record.get(column)
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         raise UserError(
             f"{query.corpus}, record {number}, has a list as {column!r}: give one text for each side."
         )

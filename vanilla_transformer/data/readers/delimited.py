@@ -1,4 +1,4 @@
-"""TSV and CSV. In a CSV a quote is syntax; in most TSV files it is just a character."""
+"""TSV, CSV and `a ||| b`. In a CSV a quote is syntax; in most TSV files it is just a character."""
 
 import csv
 import re
@@ -7,18 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, Pair
+from vanilla_transformer.data.readers.opening import CorpusFile, read_lines
 from vanilla_transformer.data.readers.tables import Row, table_pairs
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.text.lines import read_lines
+from vanilla_transformer.text.lines import MAX_LINE_CHARACTERS
 
 SEPARATORS = "\t;,|"  # the rarer one in ordinary text wins a tie
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 QUOTED_RECORD = re.compile(rf'(?:{QUOTED_CELL.pattern}|[^"\t]*+)(?:\t(?:{QUOTED_CELL.pattern}|[^"\t]*+))++')
 MAX_RECORD_LINES = 100
-MAX_CELL_CHARACTERS = 2**27  # an overlong cell is left out later, with a count
+BARS = "|||"
 CSV_LIMIT_LOCK = threading.Lock()
 
 
@@ -26,27 +26,31 @@ CSV_LIMIT_LOCK = threading.Lock()
 def _long_cells() -> Iterator[None]:
     """The csv module has one limit for the whole process, so it is raised only while we parse."""
     with CSV_LIMIT_LOCK:
-        before = csv.field_size_limit(MAX_CELL_CHARACTERS)
+        before = csv.field_size_limit(MAX_LINE_CHARACTERS)
         try:
             yield
         finally:
             csv.field_size_limit(before)
 
 
-def read_tsv(path: Path, query: CorpusQuery) -> Iterator[Pair]:
-    return _read(path, query, expect_header=False)
+def read_tsv(file: CorpusFile, query: CorpusQuery) -> Iterator[Pair]:
+    return _read(file, query, expect_header=False)
 
 
-def read_csv(path: Path, query: CorpusQuery) -> Iterator[Pair]:
-    return _read(path, query, expect_header=True)
+def read_csv(file: CorpusFile, query: CorpusQuery) -> Iterator[Pair]:
+    return _read(file, query, expect_header=True)
 
 
-def _read(path: Path, query: CorpusQuery, expect_header: bool) -> Iterator[Pair]:
-    head = list(islice(read_lines(path, query.encoding), SAMPLE_ROWS))
+def _read(file: CorpusFile, query: CorpusQuery, expect_header: bool) -> Iterator[Pair]:
+    head = list(islice(read_lines(file, query.encoding), SAMPLE_ROWS))
+    if _has_bars(head):
+        lines = read_lines(file, query.encoding)
+        cells = ([cell.strip(" \t") for cell in line.split(BARS)] for line in lines)
+        return table_pairs(enumerate(cells, start=1), query, expect_header=False)
     has_tabs = any("\t" in line for line in head)
     separator = "\t" if has_tabs and not expect_header else _find_separator(head)
-    lines = read_lines(path, query.encoding)
-    if separator == "\t" and not _quotes_are_syntax(read_lines(path, query.encoding)):
+    lines = read_lines(file, query.encoding)
+    if separator == "\t" and not _quotes_are_syntax(read_lines(file, query.encoding)):
         rows = ((number, line.split("\t")) for number, line in enumerate(lines, start=1))
         return table_pairs(rows, query, expect_header=expect_header)
     # Typed by hand, a file may have a space after every separator. The header shows that.
@@ -55,6 +59,15 @@ def _read(path: Path, query: CorpusQuery, expect_header: bool) -> Iterator[Pair]
     return table_pairs(
         _parse(lines, separator, spaced, query), query, expect_header=expect_header or separator != "\t"
     )
+
+
+def _has_bars(head: list[str]) -> bool:
+    """Whether three bars part the sides, as for fast_align. Among single bars they are only empty cells."""
+    barred = [
+        line for line in head if f" {BARS} " in line or (BARS in line and "|" not in line.replace(BARS, ""))
+    ]
+    tabbed = sum(any("\t" in cell.strip() for cell in line.split(BARS)) for line in head)
+    return len(barred) > tabbed and 2 * len(barred) > sum(bool(line.strip()) for line in head[1:])
 
 
 def _find_separator(head: list[str]) -> str:

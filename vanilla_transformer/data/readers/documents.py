@@ -1,62 +1,55 @@
-"""Formats that libraries parse into rows or records: workbooks, JSON and Parquet."""
+"""Formats that libraries parse into records: JSON and Parquet."""
 
+import io
 import json
 from collections.abc import Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from vanilla_transformer.data.pairs import BATCH_PAIRS
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, cell_text, record_pairs
-from vanilla_transformer.data.readers.hub import split_names
-from vanilla_transformer.data.readers.tables import Row, find_header, table_pairs
+from vanilla_transformer.data.readers.opening import (
+    MAX_DOCUMENT_CHARACTERS,
+    CorpusFile,
+    check_loadable,
+    check_unpacked,
+    open_bytes,
+    read_lines,
+    unpacked_limit,
+)
+from vanilla_transformer.data.readers.tables import table_pairs
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.text.lines import read_lines
 
 JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # a number stays as it was written
 
 
-def read_workbook(path: Path, query: CorpusQuery) -> Iterator[Pair]:
-    """The one sheet that holds the corpus. Sheets are never joined: one of them may be the test set."""
-    try:
-        with CalamineWorkbook.from_path(path) as workbook:
-            names = [
-                sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible
-            ]
-            sheets = {name: _sheet_rows(workbook, name) for name in names}
-    except CalamineError as error:
-        raise UserError(f"{path} is not a readable workbook ({error}): save it again as .xlsx.") from error
-    filled = [name for name, rows in sheets.items() if any(map(any, rows))]
-    headed = [name for name in filled if find_header(list(filter(any, sheets[name])), query) is not None]
-    chosen = (
-        [name for name in filled if name.casefold() in map(str.casefold, split_names(query.split))]
-        or headed
-        or filled
-    )
-    if len(chosen) > 1:
-        raise UserError(f"{path} has several sheets, {chosen}: save the one to use as a file of its own.")
-    return table_pairs(enumerate(sheets[chosen[0]] if chosen else [], start=1), query, expect_header=True)
+def read_parquet(file: CorpusFile, query: CorpusQuery) -> Iterator[Pair]:
+    return record_pairs(_parquet_records(file), query)
 
 
-def _sheet_rows(workbook: CalamineWorkbook, name: str) -> list[Row]:
-    rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-    return [
-        [str(cell).upper() if isinstance(cell, bool) else cell_text(cell) for cell in row] for row in rows
-    ]
+def _parquet_records(file: CorpusFile) -> Iterator[dict[str, Any]]:
+    """Parquet stores a repeated value once, so its size is known only as it is read."""
+    with open_bytes(file) as stream:
+        size = stream.seek(0, io.SEEK_END)
+        table = pq.ParquetFile(stream)
+        groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+        values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
+        stored = [group.total_byte_size for group in groups]
+        check_unpacked(file, max(sum(stored), 4 * values), size)
+        # No row is larger than its group, so not even a batch of the largest rows passes the limit.
+        batch_size = min(BATCH_PAIRS, max(1, unpacked_limit(size) // max([1, *stored])))
+        unpacked = 0
+        for batch in table.iter_batches(batch_size):
+            unpacked += batch.nbytes
+            check_unpacked(file, unpacked, size)
+            yield from batch.to_pylist()
 
 
-def read_parquet(path: Path, query: CorpusQuery) -> Iterator[Pair]:
-    with pq.ParquetFile(path) as file:
-        batches = file.iter_batches(batch_size=BATCH_PAIRS)
-        yield from record_pairs(chain.from_iterable(batch.to_pylist() for batch in batches), query)
-
-
-def read_json(path: Path, query: CorpusQuery) -> Iterator[Pair]:
+def read_json(file: CorpusFile, query: CorpusQuery) -> Iterator[Pair]:
     """One JSON document or JSON Lines, whichever the file holds."""
-    items = chain.from_iterable(map(_items, _json_values(path, query)))
+    items = chain.from_iterable(map(_items, _json_values(file, query)))
     first = list(islice(items, 1))
     kind = list if first and isinstance(first[0], list) else dict
 
@@ -64,7 +57,7 @@ def read_json(path: Path, query: CorpusQuery) -> Iterator[Pair]:
         for number, item in enumerate(chain(first, items), start=1):
             if not isinstance(item, kind):
                 raise UserError(
-                    f'{path}, record {number}, holds no pair: write each as {{"en": ..., "de": ...}}.'
+                    f'{file}, record {number}, holds no pair: write each as {{"en": ..., "de": ...}}.'
                 )
             yield item
 
@@ -75,31 +68,39 @@ def read_json(path: Path, query: CorpusQuery) -> Iterator[Pair]:
     )
 
 
-def _json_values(path: Path, query: CorpusQuery) -> Iterator[Any]:
-    lines = (
-        (number, line) for number, line in enumerate(read_lines(path, query.encoding), 1) if line.strip()
-    )
+def _json_values(file: CorpusFile, query: CorpusQuery) -> Iterator[Any]:
+    lines = ((number, line) for number, line in enumerate(_json_lines(file, query), 1) if line.strip())
     for count, (number, line) in enumerate(lines):
         try:
             yield JSON.decode(line)
         except json.JSONDecodeError as error:
             if count > 0:
-                raise _invalid_json(path, number, error) from error
-            yield _json_document(path, query)  # not one value a line
+                raise _invalid_json(file, number, error) from error
+            yield _json_document(file, query)  # not one value a line
             return
 
 
-def _json_document(path: Path, query: CorpusQuery) -> Any:
+def _json_lines(file: CorpusFile, query: CorpusQuery) -> Iterator[str]:
+    """A whole document is often written as one line."""
+    return read_lines(file, query.encoding, max_characters=MAX_DOCUMENT_CHARACTERS)
+
+
+def _json_document(file: CorpusFile, query: CorpusQuery) -> Any:
+    check_loadable(file)
     try:
-        return JSON.decode("\n".join(read_lines(path, query.encoding)))
+        return JSON.decode("\n".join(_json_lines(file, query)))
     except json.JSONDecodeError as error:
-        raise _invalid_json(path, error.lineno, error) from error
+        raise _invalid_json(file, error.lineno, error) from error
 
 
-def _invalid_json(path: Path, line: int, error: json.JSONDecodeError) -> UserError:
+def _invalid_json(file: CorpusFile, line: int, error: json.JSONDecodeError) -> UserError:
     return UserError(
-        f"{path}, line {line}, is not valid JSON ({error.msg}, column {error.colno}): repair it."
+        f"{file}, line {line}, is not valid JSON ({error.msg}, column {error.colno}): repair it."
     )
+
+
+def _is_numbered(column: Any) -> bool:
+    return isinstance(column, dict) and bool(column) and all(map(str.isdecimal, column))
 
 
 def _items(value: Any) -> list[Any]:
@@ -107,5 +108,10 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, list):
         return value if not value or isinstance(value[0], list | dict) else [value]
     if isinstance(value, dict) and isinstance(value.get("data"), list):
-        return value["data"]
+        return [value["columns"], *value["data"]] if isinstance(value.get("columns"), list) else value["data"]
+    if (
+        isinstance(value, dict) and value and all(map(_is_numbered, value.values()))
+    ):  # as pandas writes columns
+        rows = dict.fromkeys(chain.from_iterable(value.values()))
+        return [{name: column.get(row) for name, column in value.items()} for row in rows]
     return [value]

@@ -1,95 +1,97 @@
-"""Corpora in the layouts of the `datasets` library: ids on the Hub, saved folders and open datasets."""
+"""Datasets on the Hugging Face Hub, or in the cache when the Hub cannot be reached."""
 
-import contextlib
-from collections.abc import Collection, Iterator
+import logging
+import re
+import tempfile
 from pathlib import Path
 
 import datasets
-import pyarrow as pa
+from datasets.data_files import EmptyDatasetError
+from datasets.exceptions import FileNotFoundDatasetsError
+from datasets.load import DatasetModule, dataset_module_factory
+from datasets.naming import camelcase_to_snakecase
+from huggingface_hub import try_to_load_from_cache
 
-from vanilla_transformer.data.pairs import as_dataset
-from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, choose_columns
+from vanilla_transformer.data.readers.columns import CorpusQuery
+from vanilla_transformer.data.readers.dataset_layouts import choose_config, dataset_pairs, loading
+from vanilla_transformer.data.readers.splits import choose_split, split_names
 from vanilla_transformer.errors import UserError, one_line
+from vanilla_transformer.text.hub_ids import is_hub_id
 
-VALIDATION_NAMES = ["validation", "valid", "val", "dev"]
+logger = logging.getLogger(__name__)
 
-
-def split_names(split: str | None) -> list[str]:
-    """The names that the wanted split may go by."""
-    return [split, *VALIDATION_NAMES] if split in VALIDATION_NAMES else [split or "train"]
+HUB_CORPUS = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^:@]+))?(?:@(?P<revision>[^:@]+))?")
 
 
-def dataset_pairs(dataset: datasets.Dataset | datasets.DatasetDict, query: CorpusQuery) -> datasets.Dataset:
-    """Two columns of a dataset, flat or inside `translation`, without a copy of the text."""
-    if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[_choose_split(dataset, query)]
-    table = dataset.with_format("arrow")[:].flatten()
-    sample = [[str(value or "") for value in row.values()] for row in table[:SAMPLE_ROWS].to_pylist()]
-    chosen = choose_columns(table.column_names, sample, query)
-    if any(pa.types.is_nested(table.field(index).type) for index in chosen):
-        raise UserError(f"{query.corpus} holds lists in the chosen columns: give one text for each side.")
-    return as_dataset(table.select(chosen).rename_columns(["source", "target"]))
+def is_hub_corpus(corpus: str) -> bool:
+    parts = HUB_CORPUS.fullmatch(corpus)
+    return bool(parts and is_hub_id(parts["name"]))
 
 
-def read_hub(query: CorpusQuery) -> datasets.Dataset:
-    """`owner/name` or `owner/name:config`. The default is the config named after the two languages."""
-    name, _, config = query.corpus.partition(":")
-    with _loading(query):
-        load = {"path": name, "name": config or _choose_config(name, query)}
-        splits = datasets.load_dataset(**load)
-        dataset = splits[_choose_split(splits, query)]
-        if dataset.info.builder_name == "csv":  # left to itself, it reads NA as missing and 007 as 7
-            text = datasets.Features({column: datasets.Value("string") for column in dataset.column_names})
-            dataset = datasets.load_dataset(**load, features=text, na_filter=False)
+def read_hub(query: CorpusQuery, revision: str | None) -> datasets.Dataset:
+    """`owner/name[:config][@revision]`. The default config is the one named after the two languages."""
+    corpus, _, named_revision = query.corpus.partition("@")
+    name, _, config = corpus.partition(":")
+    revision = revision or named_revision or None
+    with loading(query):
+        try:
+            dataset = _download(name, config, revision, query)
+        except ConnectionError as error:
+            if (dataset := _cached(name, config, revision, query)) is None:
+                raise UserError(
+                    f"Cannot reach the Hub ({one_line(error)[:200]}), and the cache has no "
+                    f"{split_names(query.split)[0]} split of {query.corpus} for these languages: "
+                    "connect, and unset HF_HUB_OFFLINE."
+                ) from error
     return dataset_pairs(dataset, query)
 
 
-def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+def _download(name: str, config: str, revision: str | None, query: CorpusQuery) -> datasets.Dataset:
+    """Only the wanted split: a test set may lie beside gigabytes of training data."""
+    module = _look_up(name, revision)
+    configs = [option.name for option in module.builder_configs_parameters.builder_configs]
+    load = {"path": name, "name": config or choose_config(configs, query), "revision": module.hash}
+    files = datasets.load_dataset_builder(**load).config.data_files
+    split = choose_split(files, query)
+    # The checks compare with the dataset's card, and would miss the other splits.
+    load |= {"data_files": {split: list(files[split])}, "split": split, "verification_mode": "no_checks"}
+    dataset = datasets.load_dataset(**load)
+    if dataset.info.builder_name == "csv":  # left to itself, it reads NA as missing and 007 as 7
+        text = datasets.Features({column: datasets.Value("string") for column in dataset.column_names})
+        dataset = datasets.load_dataset(**load, features=text, na_filter=False)
+    return dataset
 
 
-def read_saved_dataset(folder: Path, query: CorpusQuery) -> datasets.Dataset:
-    with _loading(query):
-        dataset = datasets.load_from_disk(str(folder))
-    return dataset_pairs(dataset, query)
-
-
-def data_files(folder: Path, config: str, query: CorpusQuery) -> list[Path]:
-    """The files that `datasets` would load for the wanted split of a folder."""
-    with _loading(query):
-        name = str(folder.resolve())
-        files = datasets.load_dataset_builder(name, config or _choose_config(name, query)).config.data_files
-    return [Path(file) for file in files[_choose_split(files, query)]]
-
-
-def _choose_config(name: str, query: CorpusQuery) -> str | None:
-    if not query.source or not query.target:
-        return None
-    wanted = [f"{query.source}-{query.target}", f"{query.target}-{query.source}"]
-    configs = {config.replace("_", "-"): config for config in datasets.get_dataset_config_names(name)}
-    return next((configs[config] for config in wanted if config in configs), None)
-
-
-def _choose_split(splits: Collection[str], query: CorpusQuery) -> str:
-    names = [str(name) for name in splits]
-    for name in split_names(query.split):
-        if name in names:
-            return name
-    # Data that was never split is called "train". Standing in for a test set, it would flatter the score.
-    if len(names) == 1 and query.split is None:
-        return names[0]
-    raise UserError(f"{query.corpus} has no split {query.split or 'train'!r}: choose one of {names}.")
-
-
-@contextlib.contextmanager
-def _loading(query: CorpusQuery) -> Iterator[None]:
+def _look_up(name: str, revision: str | None) -> DatasetModule:
+    # Where the Hub fails, `datasets` takes whatever it cached last, of any revision. Here it finds nothing.
     try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # network, Hub and format errors share no narrower base
-        cause = one_line(error)[:300]
-        raise UserError(
-            f"Cannot load {query.corpus} as a dataset ({cause}): check the path, or the id and the "
-            "connection. NAME:CONFIG picks a config, and DIR/NAME the text files NAME.en and NAME.de."
-        ) from error
+        with tempfile.TemporaryDirectory() as no_cache:
+            return dataset_module_factory(name, revision=revision, cache_dir=no_cache)
+    except (FileNotFoundDatasetsError, EmptyDatasetError, RuntimeError, ValueError):
+        raise  # the Hub answered
+    except Exception as error:  # network errors share no narrower base
+        raise ConnectionError(error) from error
+
+
+def _cached(name: str, config: str, revision: str | None, query: CorpusQuery) -> datasets.Dataset | None:
+    """The newest copy of the split. `datasets` itself cannot choose among configs, or find a lone split."""
+    owner, _, short_name = name.partition("/")
+    root = Path(datasets.config.HF_DATASETS_CACHE) / f"{owner}___{camelcase_to_snakecase(short_name)}"
+    card = try_to_load_from_cache(name, "README.md", revision=revision, repo_type="dataset")
+    commit = Path(card).parent.name if isinstance(card, str) else revision or "*"
+    # The folders are CONFIG/VERSION/COMMIT.
+    found = sorted(root.glob(f"*/*/{commit}/dataset_info.json"), key=lambda file: -file.stat().st_mtime_ns)
+    infos = {file.parent: datasets.DatasetInfo.from_directory(str(file.parent)) for file in found}
+    configs = list(dict.fromkeys(info.config_name for info in infos.values()))
+    config = config or choose_config(configs, query) or (configs[0] if len(configs) == 1 else "default")
+    for folder, info in infos.items():
+        for split in split_names(query.split):
+            if info.config_name == config and split in info.splits:
+                logger.warning(
+                    f"{query.corpus}: the Hub cannot be reached, so the copy in the cache is read."
+                )
+                files = sorted([*folder.glob(f"*-{split}.arrow"), *folder.glob(f"*-{split}-*-of-*.arrow")])
+                return datasets.concatenate_datasets(
+                    [datasets.Dataset.from_file(str(file)) for file in files]
+                )
+    return None

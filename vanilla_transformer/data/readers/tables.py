@@ -10,6 +10,7 @@ from vanilla_transformer.data.readers.columns import (
     CorpusQuery,
     Pair,
     bare_label,
+    check_width,
     choose_columns,
     column_languages,
     matching_columns,
@@ -17,7 +18,7 @@ from vanilla_transformer.data.readers.columns import (
     role_columns,
 )
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.text.languages import language_tag
+from vanilla_transformer.text.languages import parse_language
 
 Row = list[str]
 
@@ -36,7 +37,10 @@ def table_pairs(
 ) -> Iterator[Pair]:
     """`rows` come with line numbers. With `expect_header`, a first row of short labels is never data."""
     filled = (row for row in rows if any(map(str.strip, row[1])))
-    head = list(islice(filled, SAMPLE_ROWS))
+    head = []
+    for row in islice(filled, SAMPLE_ROWS):
+        check_width(len(row[1]), query)
+        head.append(row)
     sample = [cells for _, cells in head]
     if not sample:
         return
@@ -88,7 +92,7 @@ def find_header(rows: list[Row], query: CorpusQuery) -> int | None:
 def _hold_language_codes(columns: set[int], rows: list[Row]) -> bool:
     """Some tables state the two languages in every row, beside the texts. Such a row is no header."""
     cells = [row[column] for row in rows[:TITLE_ROWS] for column in columns if len(row) > max(column, 3)]
-    return sum(language_tag(cell) is not None for cell in cells) > 0.6 * len(cells)
+    return sum(parse_language(cell) is not None for cell in cells) > 0.6 * len(cells)
 
 
 def _label(cell: str) -> object:
@@ -98,7 +102,7 @@ def _label(cell: str) -> object:
         return cell
     bare = bare_label(cell)
     is_word = bare.isascii() and (len(bare) == 3 or (len(bare) == 2 and bare.istitle()))
-    return None if is_word or cell.endswith(".") else language_tag(bare)
+    return None if is_word or cell.endswith(".") else parse_language(bare)
 
 
 def _count_filled(row: Row) -> int:
@@ -122,7 +126,7 @@ def _choose(
     shown = header or sample[0]
     if width < 2:
         raise UserError(
-            f"{query.corpus} has a single column: separate the two sides with a tab, "
+            f"{query.corpus} has a single column: separate the two sides with a tab or |||, "
             "or give the common prefix of two files, such as train for train.en and train.de."
         )
     if query.source and query.target and query.source.isdecimal() and query.target.isdecimal():
@@ -137,7 +141,7 @@ def _choose(
         return choose_columns(header, sample, query)
 
     all_labels = all(re.fullmatch(r"\w*(\W\w+)?", cell.strip()) for cell in shown)
-    if (expect_header and all_labels) or not all(map(language_tag, names)):
+    if (expect_header and all_labels) or not all(map(parse_language, names)):
         raise query.unclear(shown, BY_NUMBER)
     texts = [column for column in range(width) if _holds_text(column, sample)]
     if width == 2 and not ATTRIBUTION.match(shown[-1]):
