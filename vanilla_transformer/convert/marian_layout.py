@@ -39,7 +39,7 @@ def marian_with_weights_of(
     model: VanillaTransformerForConditionalGeneration, positions: int, format_name: str
 ) -> MarianMTModel:
     """In fp32 on the CPU. Weights that the paper's model lacks are left out."""
-    if hasattr(model, "peft_config"):
+    if any(".base_layer." in name for name in model.state_dict()):  # PEFT's name for an adapted layer
         raise UserError(f"{format_name} has no adapters: merge them into the model with merge_and_unload().")
     config = _config_to_marian(model.config, positions)
     with torch.device("meta"):
