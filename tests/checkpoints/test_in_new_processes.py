@@ -51,12 +51,12 @@ from vanilla_transformer import UserError, average_checkpoints, write_report
 from vanilla_transformer.checkpoints.loading import load_checkpoint
 from vanilla_transformer.convert.run import convert
 
-load_checkpoint("owner/model", revision="to-load")
-convert("owner/marian", "imported", revision="to-convert")
-write_report("owner/model", "She runs.", revision="to-report")
-average_checkpoints(["owner/model"], "mean", revision="to-average")
-print(len(pipeline("text-translation", model="owner/model", revision="to-pipe", token="mine")("She runs.")))
-for name in ("owner/absent", "mean/mistyped"):
+load_checkpoint("owner/model", revision="v2")
+convert("owner/marian", "imported", revision="v2")
+write_report("owner/model", "She runs.", revision="v2")
+average_checkpoints(["owner/model"], "mean", revision="v2")
+print(len(pipeline("text-translation", model="owner/model", revision="v2", token="mine")("She runs.")))
+for name in ("owner/model", "owner/absent", "mean/mistyped"):
     try:
         load_checkpoint(name)
     except UserError as error:
@@ -107,14 +107,13 @@ def test_a_child_loads_after_its_parent_has_used_threads(tmp_path):
     assert run(FORKED, ".", folder=tmp_path, environment={"OMP_NUM_THREADS": "2"}) == ["4096", "4096"]
 
 
-def test_each_loader_asks_the_hub_for_its_revision_and_never_for_a_mistyped_path(saved, tmp_path):
+def test_each_loader_reads_its_revision_and_no_mistyped_path_goes_to_the_hub(saved, tmp_path):
     with running_hub() as hub:
-        hub.add("owner/model", saved)
-        hub.add("owner/marian", save_marian(tmp_path / "marian", old=True))
+        for name, folder in (("model", saved), ("marian", save_marian(tmp_path / "marian", old=True))):
+            hub.add(f"owner/{name}", folder)
+            hub.branches[f"owner/{name}", "v2"] = hub.repos[f"owner/{name}"]
+            hub.repos[f"owner/{name}"] = {}  # only the branch has a model
         lines = run(FROM_THE_HUB, folder=tmp_path, environment=hub.environment(tmp_path / "home"))
-    assert lines[0] == "1" and ["neither a folder nor" in line for line in lines[1:]] == [True, True]
-    paths = [path for _, path in hub.requests if "absent" not in path]
-    for revision in ("to-load", "to-convert", "to-report", "to-average", "to-pipe"):
-        assert any(revision in path for path in paths)
-    assert not [path for path in paths if "/main" in path or "mistyped" in path]
+    assert lines[0] == "1" and ["neither a folder nor" in line for line in lines[1:]] == [True] * 3
+    assert not [path for _, path in hub.requests if "mistyped" in path]
     assert {method for method, _ in hub.requests} <= {"GET", "HEAD"}

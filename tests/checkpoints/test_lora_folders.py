@@ -74,7 +74,7 @@ def test_the_merged_model_computes_what_the_adapted_one_did(saved, tmp_path, set
     assert_same_logits(load_checkpoint(tmp_path / "merged")[0], adapted)
 
 
-def test_translating_and_fine_tuning_take_an_adapter(saved, tmp_path):
+def test_translator_and_the_pipeline_take_an_adapter(saved, tmp_path):
     adapted = save_adapter(saved, tmp_path / "adapter")
     expected = Translator(adapted, toy_tokenizer()).translate(TEXTS)
     assert expected != Translator.from_pretrained(saved).translate(TEXTS)
@@ -82,11 +82,14 @@ def test_translating_and_fine_tuning_take_an_adapter(saved, tmp_path):
     answers = pipeline("text-translation", model=tmp_path / "adapter")(TEXTS)
     assert [answer["translation_text"] for answer in answers] == expected
 
+
+def test_fine_tuning_starts_from_the_merged_model(tmp_path):
+    toy_train(tmp_path / "base")
+    save_adapter(tmp_path / "base", tmp_path / "adapter")
     toy_train(tmp_path / "tuned", from_checkpoint=tmp_path / "adapter", max_steps=10)
     name = "model.encoder.layers.0.self_attention.q_proj.weight"
     base, merged, tuned = (
-        load_checkpoint(path)[0].get_parameter(name)
-        for path in (saved, tmp_path / "adapter", tmp_path / "tuned")
+        load_checkpoint(tmp_path / folder)[0].get_parameter(name) for folder in ("base", "adapter", "tuned")
     )
     assert 0 < torch.dist(tuned, merged) < torch.dist(tuned, base)
 

@@ -101,6 +101,13 @@ def test_without_generation_settings_the_papers_search_gives_whole_sentences(tmp
     assert [answer["translation_text"] for answer in answers] == expected
 
 
+def test_settings_that_transformers_made_up_give_way_to_the_papers(folder):
+    (folder / "generation_config.json").write_text(
+        json.dumps({"_from_model_config": True, "eos_token_id": 2})
+    )
+    assert load_checkpoint(folder)[0].generation_config == text_model().generation_config
+
+
 @pytest.mark.parametrize("stored", [{}, {"max_length": 20}, {"_from_model_config": True, "max_length": None}])
 def test_settings_with_no_limit_of_their_own_get_the_papers(folder, stored):
     (folder / "generation_config.json").write_text(json.dumps(stored))

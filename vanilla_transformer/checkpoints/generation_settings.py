@@ -27,9 +27,11 @@ def read_generation_config(
     """`model_settings` is the checkpoint's config.json, and `config` what was built from it."""
     is_ours = isinstance(config, VanillaTransformerConfig)
     file, stored = GENERATION_FILE, location.read_json(GENERATION_FILE)
-    if stored is None and is_ours:
-        return paper_generation_config(config)
-    if stored is None:  # older Marian checkpoints keep these settings in config.json
+    if is_ours and (stored is None or stored.get("_from_model_config")):
+        # The mark shows that transformers made the file up, for a checkpoint that had lost its own.
+        chosen = {name: value for name, value in (stored or {}).items() if value is not None}
+        stored = paper_generation_config(config).to_diff_dict() | chosen
+    elif stored is None:  # older Marian checkpoints keep these settings in config.json
         known = vars(GenerationConfig())
         file, stored = CONFIG_FILE, {name: value for name, value in model_settings.items() if name in known}
     # Given `_from_model_config`, transformers would drop the settings of our own.
