@@ -10,7 +10,10 @@ import pytest
 from damaged_checkpoints import edit_json
 from hub_stand_in import running_hub
 from marian_checkpoints import save_marian
+from peft import LoraConfig, get_peft_model
 from toy_checkpoints import save_checkpoint, text_model
+
+from vanilla_transformer.checkpoints.loading import load_checkpoint
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's memory limits")
 
@@ -56,6 +59,7 @@ convert("owner/marian", "imported", revision="v2")
 write_report("owner/model", "She runs.", revision="v2")
 average_checkpoints(["owner/model"], "mean", revision="v2")
 print(len(pipeline("text-translation", model="owner/model", revision="v2", token="mine")("She runs.")))
+pipeline("text-translation", model="owner/adapter", revision="v2")
 for name in ("owner/model", "owner/absent", "mean/mistyped"):
     try:
         load_checkpoint(name)
@@ -108,8 +112,11 @@ def test_a_child_loads_after_its_parent_has_used_threads(tmp_path):
 
 
 def test_each_loader_reads_its_revision_and_no_mistyped_path_goes_to_the_hub(saved, tmp_path):
+    marian, adapter = save_marian(tmp_path / "marian", old=True), tmp_path / "adapter"
+    get_peft_model(load_checkpoint(saved)[0], LoraConfig(target_modules=["fc1"])).save_pretrained(adapter)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/model", revision="v2")
     with running_hub() as hub:
-        for name, folder in (("model", saved), ("marian", save_marian(tmp_path / "marian", old=True))):
+        for name, folder in (("model", saved), ("marian", marian), ("adapter", adapter)):
             hub.add(f"owner/{name}", folder)
             hub.branches[f"owner/{name}", "v2"] = hub.repos[f"owner/{name}"]
             hub.repos[f"owner/{name}"] = {}  # only the branch has a model

@@ -108,7 +108,7 @@ def test_settings_that_transformers_made_up_give_way_to_the_papers(folder):
     assert load_checkpoint(folder)[0].generation_config == text_model().generation_config
 
 
-@pytest.mark.parametrize("stored", [{}, {"max_length": 20}, {"_from_model_config": True, "max_length": None}])
+@pytest.mark.parametrize("stored", [{}, {"max_length": 20}, {"_from_model_config": True, "max_length": 20}])
 def test_settings_with_no_limit_of_their_own_get_the_papers(folder, stored):
     (folder / "generation_config.json").write_text(json.dumps(stored))
     [[best]] = Translator.from_pretrained(folder).n_best(TEXTS[:1], 1, suppress_tokens=[0, 1, 2])

@@ -30,6 +30,8 @@ def read_generation_config(
     if is_ours and (stored is None or stored.get("_from_model_config")):
         # The mark shows that transformers made the file up, for a checkpoint that had lost its own.
         chosen = {name: value for name, value in (stored or {}).items() if value is not None}
+        if chosen.get("max_length") == STOCK_MAX_LENGTH:
+            del chosen["max_length"]
         stored = paper_generation_config(config).to_diff_dict() | chosen
     elif stored is None:  # older Marian checkpoints keep these settings in config.json
         known = vars(GenerationConfig())

@@ -42,6 +42,8 @@ class StoredModel:
     def from_pretrained(cls, path: str, **options: Any) -> Self:
         unused = ("trust_remote_code", "code_revision")  # no code from the checkpoint is run
         kept = {name: value for name, value in options.items() if name[0] != "_" and name not in unused}
+        if kept.get("revision"):  # `pipeline` attaches a commit to it, which for an adapter is its base's
+            kept["revision"] = str(kept["revision"])
         return cls(path, kept)
 
 
