@@ -69,6 +69,7 @@ def digest(value):
 
 REPOSITORIES = {
     "corpus": {"main": repository(PAIRS[2:4]), "v1": repository(PAIRS[:1])},
+    "plain": {"main": {"train.jsonl": '{"en": "a", "de": "b"}', "test.jsonl": '{"en": "c", "de": "d"}'}},
     "scripted": {"main": {"README.md": "Old.", "scripted.py": ""}},
 }
 
@@ -140,9 +141,10 @@ def read_all():
     return [read("corpus"), read("corpus", "fr"), read("corpus:talks-en-de@v1"), read("corpus", **V1)]
 
 results = {"online": read_all(), "script": read("scripted"), "missing": read("other")}
-results["v2"] = read("corpus@v2")
+results |= {"v2": read("corpus@v2"), "plain": [read("plain")]}
 datasets.config.HF_HUB_OFFLINE = True
 results |= {"offline": read_all(), "train": read("corpus", split="train"), "offline v2": read("corpus@v2")}
+results["plain"].append(read("plain"))
 print(json.dumps(results))
 """
 
@@ -169,6 +171,7 @@ def test_one_split_of_one_revision_is_fetched_and_found_again_offline(tmp_path):
     assert results["online"] == [["null", "1.50"], ["oui"], [PAIRS[0][1]], [PAIRS[0][1]]]
     assert results["offline"] == results["online"]
     assert {name for name in hub.fetched if name.endswith(".csv")} == {"de-test.csv", "fr-test.csv"}
+    assert results["plain"] == [["d"], ["d"]]
     assert "built by a script" in results["script"] and "doesn't exist" in results["missing"]
     assert "Revision 'v2' doesn't exist" in results["v2"]
     assert "the cache has no train split" in results["train"] and "the cache has no" in results["offline v2"]

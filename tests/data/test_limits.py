@@ -3,6 +3,7 @@
 import gzip
 import io
 import multiprocessing
+import random
 import resource
 import sys
 from pathlib import Path
@@ -100,6 +101,10 @@ PACKING = "limit of 200 times its size"
 CELLS = "limit of 10,000,000 cells"
 ABSURD_FILES = {
     "line.tsv.gz": (lambda: three_gigabytes(b"a"), PACKING),
+    "late.tsv.gz": (
+        lambda: three_gigabytes(b"a", random.Random(0).randbytes(10**6).hex("\n", 20).encode()),
+        "limit of",
+    ),
     "blank.csv.gz": (lambda: three_gigabytes(b"\n"), PACKING),
     "lists.json.gz": (lambda: three_gigabytes(b"[],", b"["), PACKING),
     "tags.tmx.gz": (lambda: three_gigabytes(b"<a/>", b"<tmx>"), PACKING),

@@ -6,7 +6,7 @@ import io
 from vanilla_transformer.errors import UserError
 
 EVIDENCE_BYTES = 200_000  # as much as chardet looks at
-TIE = 0.9999  # of the best encoding's confidence
+TIE = 0.999  # of the best encoding's confidence
 
 
 def is_plain(block: bytes) -> bool:
@@ -38,7 +38,7 @@ def detect_encoding(block: bytes, rest: io.BufferedIOBase, name: str, declared: 
     # Windows-1252 ties with many rarer code pages, and is then nearly always the right one.
     for other in others if encoding != "cp1252" else []:
         rival = other["encoding"] if other["confidence"] >= TIE * best["confidence"] else None
-        if rival and text.decode(rival, "replace") != text.decode(encoding, "replace"):
+        if rival and _differ_in_a_letter(text, encoding, rival):
             raise UserError(f"Cannot tell whether {name} is in {encoding} or {rival}: give --encoding.")
     return encoding
 
@@ -48,6 +48,12 @@ def looks_like_utf8(block: bytes) -> bool:
     words = [word for word in block.split() if not word.isascii()]
     valid = sum(word.decode(errors="ignore").encode() == word for word in words)
     return valid > len(words) / 10 if valid > 1 else 0 < len(words) <= 2 * valid
+
+
+def _differ_in_a_letter(text: bytes, encoding: str, rival: str) -> bool:
+    """Where one code page has a letter and the other a symbol, even a narrow lead is reliable."""
+    readings = zip(text.decode(encoding, "replace"), text.decode(rival, "replace"), strict=False)
+    return any(one != other and one.isalpha() and other.isalpha() for one, other in readings)
 
 
 def _is_utf8(block: bytes) -> bool:

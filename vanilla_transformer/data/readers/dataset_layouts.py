@@ -60,7 +60,8 @@ def choose_config(configs: Sequence[str], query: CorpusQuery) -> str | None:
             config
             for config in configs
             if any(
-                same_language(one, first) and same_language(other, second) for one, other in _readings(config)
+                same_language(one, first) and same_language(other, second)
+                for one, other in language_pairs(config)
             )
         ]
         if len(found) > 1:
@@ -72,7 +73,7 @@ def choose_config(configs: Sequence[str], query: CorpusQuery) -> str | None:
     return None
 
 
-def _readings(config: str) -> Iterator[tuple[str, str]]:
+def language_pairs(config: str) -> Iterator[tuple[str, str]]:
     """The ways to read the end of a config's name as two languages. In de-fr, fr is no region."""
     parts = re.split(r"[-_.]to[-_.]|(?<=[a-z]{2})2(?=[a-z]{2})|[-_.]", config)
     for start in range(len(parts)):
@@ -83,7 +84,9 @@ def _readings(config: str) -> Iterator[tuple[str, str]]:
                 for name in names
                 for part in name[1:]
             ):
-                yield "-".join(names[0]), "-".join(names[1])
+                pair = "-".join(names[0]), "-".join(names[1])
+                if all(map(parse_language, pair)):
+                    yield pair
 
 
 @contextlib.contextmanager

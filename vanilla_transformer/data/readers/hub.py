@@ -1,5 +1,6 @@
 """Datasets on the Hugging Face Hub, or in the cache when the Hub cannot be reached."""
 
+import contextlib
 import logging
 import re
 import tempfile
@@ -10,16 +11,23 @@ from datasets.data_files import EmptyDatasetError
 from datasets.exceptions import FileNotFoundDatasetsError
 from datasets.load import DatasetModule, dataset_module_factory
 from datasets.naming import camelcase_to_snakecase
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import HfApi, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError
 
 from vanilla_transformer.data.readers.columns import CorpusQuery
-from vanilla_transformer.data.readers.dataset_layouts import choose_config, dataset_pairs, loading
+from vanilla_transformer.data.readers.dataset_layouts import (
+    choose_config,
+    dataset_pairs,
+    language_pairs,
+    loading,
+)
 from vanilla_transformer.data.readers.splits import choose_split, split_names
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.text.hub_ids import is_hub_id
 
 logger = logging.getLogger(__name__)
 
+TIMEOUT_SECONDS = 30
 HUB_CORPUS = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^:@]+))?(?:@(?P<revision>[^:@]+))?")
 
 
@@ -63,8 +71,11 @@ def _download(name: str, config: str, revision: str | None, query: CorpusQuery) 
 
 
 def _look_up(name: str, revision: str | None) -> DatasetModule:
-    # Where the Hub fails, `datasets` takes whatever it cached last, of any revision. Here it finds nothing.
     try:
+        # Without a connection `datasets` retries for minutes, while this fails at once.
+        with contextlib.suppress(HfHubHTTPError):
+            HfApi().dataset_info(name, revision=revision, timeout=TIMEOUT_SECONDS)
+        # Where the Hub fails, `datasets` takes its newest copy, of any revision. Here it finds none.
         with tempfile.TemporaryDirectory() as no_cache:
             return dataset_module_factory(name, revision=revision, cache_dir=no_cache)
     except (FileNotFoundDatasetsError, EmptyDatasetError, RuntimeError, ValueError):
@@ -83,7 +94,13 @@ def _cached(name: str, config: str, revision: str | None, query: CorpusQuery) ->
     found = sorted(root.glob(f"*/*/{commit}/dataset_info.json"), key=lambda file: -file.stat().st_mtime_ns)
     infos = {file.parent: datasets.DatasetInfo.from_directory(str(file.parent)) for file in found}
     configs = list(dict.fromkeys(info.config_name for info in infos.values()))
-    config = config or choose_config(configs, query) or (configs[0] if len(configs) == 1 else "default")
+    config = config or choose_config(configs, query) or "default"
+    if (
+        config == "default"
+        and len(configs) == 1
+        and not (query.languages and any(language_pairs(configs[0])))
+    ):
+        config = configs[0]
     for folder, info in infos.items():
         for split in split_names(query.split):
             if info.config_name == config and split in info.splits:

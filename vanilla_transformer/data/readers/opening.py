@@ -35,15 +35,28 @@ def format_suffix(file: CorpusFile) -> str:
 
 @contextmanager
 def open_bytes(file: CorpusFile) -> Iterator[Any]:
-    decompress = DECOMPRESSORS.get(file.suffix.lower())
-    with file.open("rb") as raw, decompress(raw) if decompress else raw as stream:
+    with _opened(file) as (stream, _):
         yield stream
+
+
+@contextmanager
+def _opened(file: CorpusFile) -> Iterator[tuple[Any, Any]]:
+    """The file's content, and its bytes as they are stored."""
+    decompress = DECOMPRESSORS.get(file.suffix.lower())
+    with file.open("rb") as stored, decompress(stored) if decompress else stored as stream:
+        yield stream, stored
+
+
+def _text_blocks(file: CorpusFile, encoding: str | None, declared: str | None) -> Iterator[tuple[str, int]]:
+    with _opened(file) as (stream, stored):
+        for text, bytes_read in arriving_text(stream, encoding, str(file), declared):
+            check_unpacked(file, bytes_read, stored.tell())
+            yield text, bytes_read
 
 
 def read_text(file: CorpusFile, encoding: str | None, declared: str | None = None) -> Iterator[str]:
     """The text in blocks, for formats in which lines mean nothing."""
-    with open_bytes(file) as stream:
-        yield from (text for text, _ in arriving_text(stream, encoding, str(file), declared))
+    return (text for text, _ in _text_blocks(file, encoding, declared))
 
 
 def read_lines(
@@ -53,10 +66,8 @@ def read_lines(
     max_characters: int = MAX_LINE_CHARACTERS,
 ) -> Iterator[str]:
     """The lines of a file, without their endings."""
-    with open_bytes(file) as stream:
-        blocks = arriving_text(stream, encoding, str(file), declared)
-        for lines, _ in split_lines(blocks, str(file), max_characters):
-            yield from lines
+    for lines, _ in split_lines(_text_blocks(file, encoding, declared), str(file), max_characters):
+        yield from lines
 
 
 def declared_encoding(file: CorpusFile, declaration: re.Pattern[bytes]) -> str | None:
@@ -102,11 +113,10 @@ def check_unpacked(file: CorpusFile, unpacked_bytes: int, packed_bytes: int) -> 
 
 
 def check_compression(file: CorpusFile) -> None:
-    """Unpacking alone is far quicker than parsing, so an absurd file is refused before the work starts."""
-    if decompress := DECOMPRESSORS.get(file.suffix.lower()):
-        with file.open("rb") as raw, decompress(raw) as stream:
-            while stream.read(BLOCK_BYTES):
-                check_unpacked(file, stream.tell(), raw.tell())
+    """Unpacking is far quicker than parsing, so a file that is absurd from its start is refused at once."""
+    with _opened(file) as (stream, stored):
+        while stored.tell() < 2 * UNPACKED_ALLOWANCE / MAX_PACKING and stream.read(BLOCK_BYTES):
+            check_unpacked(file, stream.tell(), stored.tell())
 
 
 def check_zip(file: CorpusFile, archive: zipfile.ZipFile) -> None:
