@@ -55,6 +55,13 @@ def test_paired_files_as_people_save_them(save_paired, tmp_path):
     assert pairs_in(tmp_path, split="validation") == PAIRS[:2]
 
 
+def test_a_file_stands_only_for_the_pair_that_it_belongs_to(save, save_paired, tmp_path):
+    save_paired(PAIRS)
+    save_paired(PAIRS[:1], prefix="train.tok")
+    assert pairs_in(tmp_path / "train.tok.en") == PAIRS[:1]
+    assert pairs_in(save("train.bitext", tsv(PAIRS[:2]))) == PAIRS[:2]
+
+
 def random_pairs(seed, extra):
     chooser = random.Random(seed)
     pieces = [*"ab \"',;|\\#&<é你😀\x85\u2028", "NA", "null", "007", "</s>", *extra]

@@ -86,7 +86,7 @@ def read_corpus(
         raise UserError(f"The source and the target are both {query.source!r}: name two different columns.")
     try:
         corpus = dataset_layouts.dataset_pairs(path, query) if is_open else _read(query, revision)
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise _unreadable(query, error) from error
     for note in query.notes:
         logger.warning(f"{query.corpus}: {note}")
@@ -102,10 +102,8 @@ def _read(query: CorpusQuery, revision: str | None) -> Dataset:
         if revision:
             raise UserError(f"{query.corpus} is a local corpus, and has no revision {revision!r}: give none.")
         return corpus
-    if hub.is_hub_corpus(query.corpus) and format_suffix(path) not in [
-        *READERS,
-        ".zip",
-    ]:  # not a mistyped file
+    is_mistyped_file = format_suffix(path) in [*READERS, ".zip"]
+    if hub.is_hub_corpus(query.corpus) and not is_mistyped_file:
         return hub.read_hub(query, revision)
     raise UserError(
         f"There is no corpus at {query.corpus}: give a file, a folder, the common prefix of two files "
@@ -134,18 +132,13 @@ def _read_named(folder: CorpusFile, name: str, query: CorpusQuery) -> Dataset | 
     if is_file and format_suffix(path) in READERS.keys() - paired.SEGMENTED:
         return _read_files([path], query)
     prefixes = paired.files_by_prefix(folder)
-    # One of two paired files stands for both.
-    for prefix in [name, *(prefix for prefix, sides in prefixes.items() if name in _language_files(sides))]:
+    owners = (prefix for prefix, sides in prefixes.items() if paired.is_a_side(name, sides, query))
+    for prefix in [name, *owners]:  # one of two paired files stands for both
         if paired.has_both_sides(prefixes.get(prefix, {}), query):
             return _read_sides(prefixes[prefix], replace(query, corpus=str(folder / prefix)))
     if is_file:
         return _read_files([path], query)
     return _read_sides(prefixes[name], query) if name in prefixes and not path.is_dir() else None
-
-
-def _language_files(sides: paired.Sides) -> list[str]:
-    """Not the alignments, corpus.xml, that OPUS puts beside them."""
-    return [file.name for side, file in sides.items() if f".{side}" not in READERS]
 
 
 def _read_sides(sides: paired.Sides, query: CorpusQuery) -> Dataset:

@@ -36,7 +36,8 @@ NUMBERED = {
 }  # words too, unless a number follows
 
 LAST_WORDS = re.compile(r"(?:(\S+) +)?[(\[\"“„«]?(\S+)\.\s*$")
-WITHOUT_VOWEL = re.compile(r"[b-df-hj-np-tv-xz]+")
+ABBREVIATED = re.compile(r"[^\W\d_]|.+\.[^\W\d_]+|[b-df-hj-np-tv-xz]+")  # a letter, "t.ex", or no vowel
+INITIAL = re.compile(r"[^\W\d_\u0e00-\uffff]")  # Chinese and Korean have words of one character
 # These write an ordinal number with a stop, and a capital may follow it: "ihr 30. Geburtstag".
 BEFORE_ORDINAL = {
     "de": re.compile(
@@ -87,22 +88,17 @@ def _is_false_ending(line: str, cut: int, language: str) -> bool:
     if not (words := LAST_WORDS.search(line[max(0, cut - 40) : cut])):
         return False
     previous, word, following = (words[1] or "").lower(), words[2], line[cut]
-    if "\u0e01" <= word[-1] <= "\u0e4e":  # Thai uses the stop for short forms alone
-        return len(word.rpartition(".")[2]) <= 4 or "\u0e01" <= following <= "\u0e4e" and line[cut - 1] == "."
+    if re.match(THAI_LETTER, word[-1]):  # Thai uses the stop mostly for short forms
+        return len(word.rpartition(".")[2]) <= 4 or line[cut - 1] == "."
     if word.isdecimal():
         ordinal = BEFORE_ORDINAL.get(language)
         is_ordinal = ordinal is not None and len(word) <= 3 and bool(ordinal.fullmatch(previous))
         return is_ordinal or (following.islower() and language != "en")
     if {word, word[0].lower() + word[1:]} & set(LEADING.get(language, "").split()):
         return True
-    is_letter = len(word) == 1 and word.isalpha()
+    if following.isdecimal() and word in NUMBERED.get(language, "").split():
+        return True
     if following.islower() or following.isdecimal():
-        if SHORT_FORMS.fullmatch(word.lower()) or (
-            following.isdecimal() and word in NUMBERED.get(language, "").split()
-        ):
-            return True
-        return (
-            is_letter or "." in word.strip(".") and word[-1].isalpha() or bool(WITHOUT_VOWEL.fullmatch(word))
-        )
-    # An initial, as in "M. Dupont". The splitter knows those of English, and Chinese has words of one letter.
-    return is_letter and not word.islower() and word < "\u0e00" and language not in ("en", "de")
+        return bool(SHORT_FORMS.fullmatch(word.lower()) or ABBREVIATED.fullmatch(word))
+    # An initial, as in "M. Dupont". The splitter knows those of English and German.
+    return bool(INITIAL.fullmatch(word)) and not word.islower() and language not in ("en", "de")

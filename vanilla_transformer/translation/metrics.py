@@ -46,11 +46,7 @@ def evaluate(
     version = {"revision": revision} if revision else {}
     translator = Translator.from_pretrained(checkpoint, precision=precision, device=device, **version)
     trained = (translator.model.config.source_language, translator.model.config.target_language)
-    if (
-        _is_same(source, trained[1])
-        and not _is_same(source, trained[0])
-        or (_is_same(target, trained[0]) and not _is_same(target, trained[1]))
-    ):
+    if _is_other_side(source, *trained) or _is_other_side(target, *trained[::-1]):
         raise _wrong_direction(checkpoint, trained)
     source, target = source or trained[0], target or trained[1]
     pairs = read_corpus(corpus, source, target, encoding=encoding, split=split).to_dict()
@@ -61,6 +57,10 @@ def evaluate(
         pairs["source"], split_sentences=split_sentences, **translate_options
     )
     return score_translations(list(translations), pairs["target"], tokenize=tokenize)
+
+
+def _is_other_side(asked: str | None, own: str | None, other: str | None) -> bool:
+    return _is_same(asked, other) and not _is_same(asked, own)
 
 
 def _is_same(asked: str | None, trained: str | None) -> bool:

@@ -47,6 +47,12 @@ def has_both_sides(files: Sides, query: CorpusQuery) -> bool:
     return all(name and matching_columns(name, sides) for name in (query.source, query.target))
 
 
+def is_a_side(file_name: str, files: Sides, query: CorpusQuery) -> bool:
+    """Whether that file is the source or the target. OPUS's corpus.xml, beside them, is neither."""
+    own = [side for side in _sides(files, query) if files[side].name == file_name]
+    return bool(own) and any(matching_columns(name, own) for name in (query.source, query.target) if name)
+
+
 def choose_files(files: Sides, query: CorpusQuery) -> list[CorpusFile]:
     sides = _sides(files, query)
     try:
