@@ -7,11 +7,12 @@ import re
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from corpus_files import PAIRS, refusal, table
+from hub_stand_in import Handler
 
 from vanilla_transformer.data.readers.columns import CorpusQuery
 from vanilla_transformer.data.readers.dataset_layouts import choose_config
@@ -74,7 +75,7 @@ REPOSITORIES = {
 }
 
 
-class DatasetHub(BaseHTTPRequestHandler):
+class DatasetHub(Handler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         path = unquote(urlsplit(self.path).path)
@@ -91,7 +92,7 @@ class DatasetHub(BaseHTTPRequestHandler):
             return self.reply({}, 404, commit | {"X-Error-Code": "EntryNotFound"})
         if action == "resolve":
             self.server.fetched.add(name)
-            return self.reply(files[name], 200, commit | {"ETag": f'"{digest(files[name])}"'})
+            return self.reply(files[name].encode(), 200, commit | {"ETag": f'"{digest(files[name])}"'})
         if action in ("tree", "paths-info"):
             listed = [file for file in parse_qs(body).get("paths", files) if file in files]
             return self.reply(
@@ -108,18 +109,6 @@ class DatasetHub(BaseHTTPRequestHandler):
         return self.reply({"id": f"owner/{route[1]}", "sha": digest(files)})
 
     do_GET = do_HEAD = do_POST = answer
-
-    def reply(self, content, status=200, headers=None):
-        content = (content if isinstance(content, str) else json.dumps(content)).encode()
-        self.send_response(status)
-        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
 
 
 READ = """
