@@ -28,6 +28,7 @@ from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.model.configuration import PRESETS
 from vanilla_transformer.training.plan.recipes import RECIPES
 from vanilla_transformer.training.plan.splits import read_corpora
+from vanilla_transformer.training.results.verdict import failure
 from vanilla_transformer.training.run import train
 
 Settings = dict[str, Any]
@@ -83,8 +84,8 @@ def train_once(
             print(f"\n{describe(settings)}, seed {seed}")
             train(corpora[0], validation=corpora[1], output=folder, **arguments)
     summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
-    if summary["ending"] == "diverged":
-        raise UserError(f"The run in {folder} diverged ({describe(settings)}): leave its row out.")
+    if failure(summary):
+        raise UserError(f"The run in {folder} failed ({describe(settings)}): leave its row out.")
     model = VanillaTransformerForConditionalGeneration(VanillaTransformerConfig.from_pretrained(folder))
     return summary["scores"] | {"parameters": model.num_parameters()}
 

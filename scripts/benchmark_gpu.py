@@ -28,10 +28,8 @@ from torch.nn.utils.rnn import pad_sequence
 from vanilla_transformer import VanillaTransformerConfig, read_corpus
 from vanilla_transformer.convert.ctranslate2 import save_ctranslate2
 from vanilla_transformer.data.tokenizer import train_tokenizer
-from vanilla_transformer.model.decoding import Decoding
-from vanilla_transformer.model.generation import search_options
 from vanilla_transformer.training.plan.recipes import count_parameters
-from vanilla_transformer.translation.fixed_steps import FixedDecoding, as_cuda_graph
+from vanilla_transformer.translation.engine import LiveEngine
 
 VOCABULARY, BEAMS, ROUNDS = 37_000, 4, 3
 STEP_TOKENS = {"tiny": 4096, "base": 25_000, "big": 25_000}
@@ -126,12 +124,9 @@ class Bench:
         return 2 * size**3 / min(self.seconds(lambda: matrix @ matrix) for _ in range(10))
 
     def decoding(self, preset: str, batch_size: int, batches: int) -> None:
-        def ours(prepare: Callable | None) -> Engine:
-            model = build("ours", preset, VOCABULARY).to(self.device, self.dtype).eval()
-            decoding = FixedDecoding(model, BEAMS, prepare) if prepare else Decoding(model)
-            return lambda batch: decoding.search(
-                _sources(batch), search_options(model, **_forced(batch)), len(batch)
-            )
+        def ours() -> Engine:
+            engine = LiveEngine(build("ours", preset, VOCABULARY).to(self.device, self.dtype).eval())
+            return lambda batch: engine.search(_sources(batch), _forced(batch), len(batch))
 
         def marian(compiled: bool = False, **settings: Any) -> Engine:
             model = build("Marian", preset, VOCABULARY).to(self.device, self.dtype).eval()
@@ -145,11 +140,10 @@ class Bench:
             return translate
 
         makers = {
-            "ours": lambda: ours(None),
+            "ours": ours,
             "Marian": marian,
             "CTranslate2": lambda: self.ctranslate2(preset),
         }
-        makers["ours, fixed shapes"] = lambda: ours(as_cuda_graph if self.on_gpu else lambda step: step)
         makers["Marian, static cache"] = lambda: marian(cache_implementation="static")
         if self.on_gpu and batch_size == 1:  # in bulk, launches matter little
             makers["Marian, compiled"] = lambda: marian(compiled=True, cache_implementation="static")

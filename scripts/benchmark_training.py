@@ -33,9 +33,9 @@ from vanilla_transformer import (
     VanillaTransformerForConditionalGeneration,
     read_corpus,
 )
+from vanilla_transformer.backends.stand_ins.lending import int16_products, int16_suits_this_cpu
+from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
 from vanilla_transformer.data.preparation import learn_tokenizer
-from vanilla_transformer.kernels.int16 import int16_products, suits_this_cpu
-from vanilla_transformer.kernels.memory import keeping_freed_memory
 
 PAIRS = 128
 Batch = list[dict[str, list[int]]]
@@ -57,7 +57,7 @@ def build(engine: str, preset: str, vocab_size: int) -> Any:
 def precisions(engine: str) -> list[str]:
     """bf16 without the processor's instructions is many times slower than fp32."""
     has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return ["fp32"] + ["bf16"] * has_bf16 + ["int16"] * (engine == "ours" and suits_this_cpu())
+    return ["fp32"] + ["bf16"] * has_bf16 + ["int16"] * (engine == "ours" and int16_suits_this_cpu())
 
 
 def stepper(model: Any, precision: str) -> Callable[[Batch], None]:
@@ -68,7 +68,7 @@ def stepper(model: Any, precision: str) -> Callable[[Batch], None]:
             pad_sequence([torch.tensor(pair[name]) for pair in batch], True, padding).to(model.device)
             for name, padding in (("input_ids", 1), ("labels", -100))
         )
-        with int16_products(model) if precision == "int16" else contextlib.nullcontext():
+        with int16_products() if precision == "int16" else contextlib.nullcontext():
             with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
                 loss = model(
                     source, source != 1, labels=labels, num_items_in_batch=(labels != -100).sum()

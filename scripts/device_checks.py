@@ -11,9 +11,6 @@ import torch
 from torch.testing import assert_close
 
 from vanilla_transformer import VanillaTransformerConfig, VanillaTransformerForConditionalGeneration
-from vanilla_transformer.model.decoding import Decoding
-from vanilla_transformer.model.generation import search_options
-from vanilla_transformer.translation.fixed_steps import FixedDecoding, as_cuda_graph
 
 PAD, VOCABULARY = 1, 203
 # The largest error allowed in the gradient of all weights, as a share of its length.
@@ -74,17 +71,6 @@ def search_equals_the_stock_loop(device: str) -> None:
         assert_close(generate(), generate(return_dict_in_generate=True).sequences)
 
 
-def fixed_steps_equal_the_cpu(device: str) -> None:
-    reference = seeded_model("cpu")
-    sources = [row[row != PAD].tolist() for row in seeded_batch("cpu")["input_ids"]]
-    options = search_options(reference, max_extra_length=6)  # sentences end one by one, and some grow long
-    prepare = as_cuda_graph if torch.device(device).type == "cuda" else lambda step: step
-    fixed = FixedDecoding(seeded_model(device), options.num_beams, prepare)
-    assert_close(
-        fixed.search(sources, options), Decoding(reference).search(sources, options), atol=1e-3, rtol=0
-    )
-
-
 def demo_learns(device: str) -> None:
     """`train` chooses the device itself."""
     from vanilla_transformer import run_demo
@@ -98,6 +84,5 @@ CHECKS: dict[str, Callable[[str], None]] = {
     **{f"{dtype} equals the CPU": functools.partial(precision_equals_the_cpu, dtype) for dtype in TOLERANCES},
     "packed equals padded": packed_equals_padded,
     "our search equals the stock loop": search_equals_the_stock_loop,
-    "fixed-shape steps equal the CPU": fixed_steps_equal_the_cpu,
     "demo": demo_learns,
 }

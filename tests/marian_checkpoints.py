@@ -13,7 +13,11 @@ WORDS = {
     "source": "the a dog cat child sees follows likes red small old house garden today and not",
     "target": "der die ein Hund Katze Kind sieht folgt mag rote kleine Häuser Garten heute größer",
 }
-SOURCES = [">>deu<< the dog sees a cat", ">>nld<< a small child likes the old garden today", "not red ☃"]
+SOURCES = [
+    ">>deu<< the dog sees a cat",
+    ">>nld<< a small child likes the old garden today",
+    ">>deu<< not red ☃",
+]
 TARGETS = ["der Hund sieht die Katze", "ein Kind mag heute kleine Häuser", "größer"]
 
 
@@ -33,14 +37,14 @@ def _write_json(path, value):
     path.write_text(json.dumps(value), encoding="utf-8")
 
 
-def save_marian(folder, separate=False, old=False, edit=None, **settings):
+def save_marian(folder, separate=False, old=False, edit=None, tags=(">>deu<<", ">>nld<<"), **settings):
     """`old` is the form of 2020: a pickle with position tables, and generation settings in config.json."""
     folder.mkdir(parents=True, exist_ok=True)
     pieces = {}
     for side in WORDS:
         proto, pieces[side] = _sentencepiece(side)
         (folder / f"{side}.spm").write_bytes(proto)
-    source = ["</s>", "<unk>", ">>deu<<", ">>nld<<", *pieces["source"]]
+    source = ["</s>", "<unk>", *tags, *pieces["source"]]
     if separate:  # both must have the padding token at one id
         target = ["</s>", "<unk>", "<pad>", *pieces["target"]]
         source.insert(2, "<pad>")

@@ -218,11 +218,8 @@ def test_the_names_known_without_importing_are_the_real_ones():
     assert typed._option_string_actions.keys() == untyped._option_string_actions.keys()
 
 
-# The package stands empty, so that this tests what the command line itself imports.
 ANSWER_AND_LIST_IMPORTS = """
-import contextlib, importlib.util, sys
-package = importlib.util.find_spec("vanilla_transformer")
-sys.modules[package.name] = importlib.util.module_from_spec(package)
+import contextlib, sys
 from vanilla_transformer.cli import main
 for command in sys.argv[1:]:
     with contextlib.suppress(SystemExit):

@@ -4,6 +4,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from vanilla_transformer import VanillaTransformerConfig, VanillaTransformerForConditionalGeneration
+from vanilla_transformer.model import hf_settings
+from vanilla_transformer.model.decoding import ModelFacts
 
 START, PAD, END = 0, 1, 2
 SIZES = {
@@ -45,6 +47,10 @@ def toy_batch(source_lengths=(5, 9, 2), target_lengths=(7, 3, 6), seed=0):
     input_ids = padded(sentences(source_lengths, seed))
     labels = padded(sentences(target_lengths, seed + 1), -100)
     return {"input_ids": input_ids, "attention_mask": (input_ids != PAD).long(), "labels": labels}
+
+
+def search_options(model, **arguments):
+    return hf_settings.search_options(vars(model.generation_config), ModelFacts.of(model.config), **arguments)
 
 
 def gradients(model, loss):

@@ -1,26 +1,21 @@
 """The Transformer of "Attention Is All You Need" as a Hugging Face model.
 
-Importing the package registers the model with transformers' Auto classes.
+Importing the package registers the model with transformers' Auto classes, now or as soon as transformers is
+imported. Everything else is imported on first use, so that a translation can start without torch.
 """
 
-from functools import cache
 from importlib import import_module
 from typing import Any
 
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
-
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.model import shortcuts
-from vanilla_transformer.model.configuration import VanillaTransformerConfig
-from vanilla_transformer.model.embedding import sinusoidal_table
-from vanilla_transformer.model.modeling import (
-    VanillaTransformerForConditionalGeneration,
-    VanillaTransformerModel,
-)
-from vanilla_transformer.translation.pipeline import register_pipeline
+from vanilla_transformer.registration import register_with_transformers
 
-# Imported on first use, as they bring in datasets, sacreBLEU, Numba or matplotlib.
-_LAZY_NAMES = {
+_HOMES = {
+    "VanillaTransformerConfig": "model.configuration",
+    "VanillaTransformerModel": "model.modeling",
+    "VanillaTransformerForConditionalGeneration": "model.modeling",
+    "sinusoidal_table": "model.embedding",
+    "describe_backend": "backends.choice",
     "read_corpus": "data.corpus",
     "Translator": "translation.translator",
     "evaluate": "translation.metrics",
@@ -30,26 +25,17 @@ _LAZY_NAMES = {
     "write_report": "plots.report",
 }
 
-__all__ = [
-    "UserError",
-    "VanillaTransformerConfig",
-    "VanillaTransformerForConditionalGeneration",
-    "VanillaTransformerModel",
-    "sinusoidal_table",
-    *_LAZY_NAMES,
-]
+__all__ = ["UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY_NAMES:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_LAZY_NAMES[name]}", __name__), name)
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
-shortcuts.import_kernels = cache(lambda name: import_module(f".kernels.{name}", __name__))
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]
 
-AutoConfig.register(VanillaTransformerConfig.model_type, VanillaTransformerConfig)
-AutoModel.register(VanillaTransformerConfig, VanillaTransformerModel)
-AutoModelForSeq2SeqLM.register(VanillaTransformerConfig, VanillaTransformerForConditionalGeneration)
-VanillaTransformerConfig.register_for_auto_class()  # saving then copies model/ into the checkpoint
-register_pipeline()
+
+register_with_transformers()

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 from toy_models import PAD, gradients, padded, sentences, toy_batch, toy_model
 
-from vanilla_transformer.model import loss as loss_module
-from vanilla_transformer.model.caches import CACHE_NAME
+from vanilla_transformer.backends.stand_ins import fused_loss
+from vanilla_transformer.model.hf_caches import CACHE_NAME
 
 
 def label_count(batch):
@@ -19,7 +19,7 @@ def label_count(batch):
 )
 @pytest.mark.parametrize("fused", [False, True])
 def test_packed_equals_padded(settings, fused, monkeypatch):
-    monkeypatch.setitem(loss_module.CHUNK_ROWS, "cpu", 5)
+    monkeypatch.setitem(fused_loss.CHUNK_ROWS, "cpu", 5)
     model, batch = toy_model(**settings).double(), toy_batch()
     batch["labels"][0, 2] = -100  # an ignored label inside a sentence is still read by later positions
     plain = model(**batch).loss

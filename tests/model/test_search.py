@@ -1,4 +1,4 @@
-"""Our beam search against transformers' loop and against brute force, on both kinds of steps."""
+"""Our beam search against transformers' loop and against brute force, on every backend."""
 
 import itertools
 import random
@@ -7,24 +7,28 @@ import numpy as np
 import peft
 import pytest
 import torch
-from toy_models import END, PAD, START, padded, sentences, toy_model
+from toy_models import END, PAD, START, padded, search_options, sentences, toy_model
 from transformers import GenerationConfig, GenerationMixin
 
 from vanilla_transformer import UserError
-from vanilla_transformer.model import shortcuts
-from vanilla_transformer.model.decoding import Decoding
-from vanilla_transformer.model.generation import search_options
-from vanilla_transformer.translation.engine import Engine
+from vanilla_transformer.model import steps
+from vanilla_transformer.model.backend import Backend
+from vanilla_transformer.model.hf_base import VanillaTransformerPreTrainedModel
+from vanilla_transformer.model.hf_generation import needs_the_stock_loop
+from vanilla_transformer.translation.engine import LiveEngine
 
 
-@pytest.fixture(params=["kernels", "torch"])
+@pytest.fixture(params=["kernels", "torch", "plain"])
 def either_steps(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(shortcuts, "import_kernels", None)
+    """Every search in the test runs on this backend, and on no other."""
+    if request.param != "kernels":
+        monkeypatch.setattr(VanillaTransformerPreTrainedModel, "backend", Backend())
+        monkeypatch.setattr(steps, "works_with_a_cache", lambda model: request.param == "torch")
+    assert searcher(toy_model()).choice.name == request.param
 
 
 def searcher(model):
-    return Engine(model) if shortcuts.import_kernels else Decoding(model)
+    return model.backend.decoding(model, 64)
 
 
 def ending_model(seed=0, **settings):
@@ -244,7 +248,7 @@ def test_an_overridden_encoder_is_called(either_steps):
 
     model.model.encoder.__class__ = Reversing
     assert model.generate(source).tolist() == expected
-    best = Engine(model).search(source.tolist(), search_options(toy_model()))[0][0]
+    best = searcher(model).search(source.tolist(), search_options(toy_model()))[0][0]
     assert best.tokens == expected[0][1:]
 
 
@@ -259,7 +263,7 @@ def test_search_uses_a_tuned_prefix():
     logits = tuned(input_ids=source, decoder_input_ids=output[:, :-1]).logits
     assert output[:, 1:].tolist() == (END + logits[..., END:].argmax(2)).tolist()
     assert output.tolist() != plain
-    assert search_options(model) is not None  # the model alone is fast again
+    assert not needs_the_stock_loop(model)  # the model alone is fast again
 
 
 def test_generating_between_checkpointed_steps():
@@ -273,7 +277,7 @@ def test_generating_between_checkpointed_steps():
 def test_finding_nothing_is_an_error(either_steps):
     model = toy_model()
     with pytest.raises(UserError, match="forbid every token"):
-        Engine(model).search(sentences([4]), search_options(model, no_repeat_ngram_size=1, min_length=45))
+        LiveEngine(model).search(sentences([4]), {"no_repeat_ngram_size": 1, "min_length": 45})
     model.model.encoder.layers[0].feed_forward.fc1.weight.data[0, 0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        Engine(model).search(sentences([4]), search_options(model))
+        LiveEngine(model).search(sentences([4]), {})

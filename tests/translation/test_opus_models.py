@@ -1,5 +1,6 @@
 """Translator on converted Marian checkpoints, against transformers' own Marian."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer, MarianMTModel
 
 from vanilla_transformer import Translator, UserError
 from vanilla_transformer.convert.run import convert
+from vanilla_transformer.translation import doubts
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["shared", "separate"])
@@ -35,9 +37,9 @@ def test_translations_and_scores_are_marians(opus):
 
 def test_a_language_tag_reaches_every_sentence_until_the_next_tag(opus, monkeypatch):
     translator, _, tokenizer = opus
-    search, seen = translator._engine.search, []
+    search, seen = translator.engine.search, []
     monkeypatch.setattr(
-        translator._engine, "search", lambda sources, *rest: seen.extend(sources) or search(sources, *rest)
+        translator.engine, "search", lambda sources, *rest: seen.extend(sources) or search(sources, *rest)
     )
     (result,) = translator.translate(
         [">>deu<< The dog sees. A cat follows.\n  Not red.\n>>nld<< ...\nOld house."]
@@ -49,12 +51,36 @@ def test_a_language_tag_reaches_every_sentence_until_the_next_tag(opus, monkeypa
 
 def test_an_unknown_language_tag_is_refused(opus):
     with pytest.raises(UserError, match="Line 2 asks for >>fra<<.* >>deu<< >>nld<<"):
-        opus[0].translate(["the dog", ">>fra<< the dog"])
+        opus[0].translate([">>deu<< the dog", ">>fra<< the dog"])
+
+
+def test_text_without_a_tag_is_refused_unless_one_is_given(opus):
+    translator = opus[0]
+    with pytest.raises(UserError, match="Line 1 names no language.* >>deu<< >>nld<<.*--language-tag"):
+        translator.translate(["the dog"])
+    texts, tagged = ["the dog. a cat.", ">>deu<< the dog"], [">>nld<< the dog. a cat.", ">>deu<< the dog"]
+    for tag in ("nld", ">>nld<<"):
+        assert translator.translate(texts, language_tag=tag) == translator.translate(tagged)
+        assert translator.score(texts, texts, language_tag=tag) == translator.score(tagged, texts)
+    with pytest.raises(UserError, match="does not know the language tag >>fra<<"):
+        translator.translate(texts, language_tag="fra")
+
+
+def test_what_the_vocabulary_lacks_is_reported_on_either_side(opus, caplog):
+    translator = copy.deepcopy(opus[0])
+    bias, unknown = translator.model.lm_head.bias, translator.tokenizer.unk_token_id
+    with torch.no_grad():
+        bias[unknown] = -100
+        translator.translate(["the dog", "not red ☃"], language_tag="deu", max_new_tokens=4)
+        assert caplog.messages == [doubts.UNKNOWN_IN_SOURCE.format(2)]
+        bias[unknown] = 100
+        translator.translate(["the dog"], language_tag="deu", max_new_tokens=4)
+        assert caplog.messages[1:] == [doubts.UNKNOWN_IN_TRANSLATION.format(1)]
 
 
 def test_special_tokens_are_text(opus):
     translator, _, tokenizer = opus
-    ((best,),) = translator.n_best(["the </s> dog <pad> sees"], 1)
+    ((best,),) = translator.n_best(["the </s> dog <pad> sees"], 1, language_tag="deu")
     assert best.source_tokens[-1] == tokenizer.eos_token_id
     assert not {tokenizer.eos_token_id, tokenizer.pad_token_id} & set(best.source_tokens[:-1])
 

@@ -1,7 +1,14 @@
+import copy
+import gc
 import io
 import itertools
+import os
+import pickle
+import subprocess
+import sys
 import unicodedata
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -116,8 +123,9 @@ def test_score_is_the_unsmoothed_log_probability(translator):
         (lambda t: t.translate("The dog"), "put it in a list"),
         (lambda t: t.translate(["a", None]), "Line 2 is NoneType"),
         (lambda t: t.translate(["a", "b\udcff"]), "Line 2 is not valid Unicode"),
-        (lambda t: t.translate(["a", "", "dog " * 3000]), "Line 3 .* 2048 tokens"),
-        (lambda t: t.translate(["a", "a.\n\n" + "x" * 10**6]), "Text 2, line 3, .* 2048 tokens"),
+        (lambda t: t.n_best(["a", "", "dog " * 3000], 1), "Line 3 .* 2048 tokens"),
+        (lambda t: t.translate(["a"], beam_margin=0), "beam_margin"),
+        (lambda t: t.translate(["a"], language_tag="fra"), ">>fra<<: it needs none"),
         (lambda t: t.score(["a"], ["dog " * 3000]), "Target 1 .* 2048 tokens"),
         (lambda t: t.score(["a"], ["b", "c"]), "1 sources and 2 targets"),
         (lambda t: t.translate(["a"], num_beams=0), "num_beams"),
@@ -140,7 +148,7 @@ def test_learned_positions_lower_the_limit():
     translator = Translator(short_model(learned_positions=True, max_position_embeddings=8), toy_tokenizer())
     assert translator.translate(["1234 5"])[0]
     with pytest.raises(UserError, match="limit of 8 tokens"):
-        translator.translate(["123456789"])
+        translator.n_best(["123456789"], 1)
 
 
 @pytest.mark.parametrize("stored", [{}, {"forced_eos_token_id": 2, "max_length": 6}], ids=["ours", "OPUS-MT"])
@@ -210,8 +218,95 @@ def test_an_endless_stream_is_read_a_chunk_at_a_time(translator, monkeypatch):
 
 def test_a_refusal_names_its_line_in_the_whole_file(translator, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 50)
-    lines = ["\n"] * 120 + ["dog " * 3000]
+    lines = ["\n"] * 120 + ["dog \udcff"]
     with pytest.raises(UserError, match="Line 121 "):
         list(translator.translate_stream(lines))
     with pytest.raises(UserError, match="Line 121 "):
-        translator.translate_file(io.BytesIO("".join(lines).encode()), io.StringIO())
+        translator.translate_file(
+            io.BytesIO("".join(lines).encode(errors="surrogateescape")), io.StringIO(), encoding="utf-8"
+        )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("settings", [{}, {"d_k": 4}], ids=["kernels", "torch"])
+def test_the_given_model_is_left_as_it_is(precision, settings):
+    model = short_model(dropout=0.5, **settings).train()
+    model.model.encoder.eval()
+    weights, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
+    translator, at_rest = (
+        Translator(one, toy_tokenizer(), precision) for one in (model, short_model(**settings))
+    )
+    for options in ({}, {"repetition_penalty": 1.7}):
+        assert translator.translate(TEXTS, **options) == at_rest.translate(TEXTS, **options)
+    assert translator.score(TEXTS, TEXTS) == at_rest.score(TEXTS, TEXTS)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert [module.training for module in model.modules()] == modes
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))], ids=["copy", "pickle"]
+)
+def test_a_copy_outlives_its_original(precision, duplicate):
+    original, texts = Translator(short_model(), toy_tokenizer(), precision), [*TEXTS, "a </s> b"]
+    expected, twin = original.translate(texts), duplicate(original)
+    original.engine.decoding().block.fill(0)
+    del original
+    assert twin.translate(texts) == expected and twin.backend.name == "kernels"
+
+
+def test_training_the_model_further_is_followed():
+    model, tokenizer = short_model(), toy_tokenizer()
+    translator = Translator(model, tokenizer)
+    before = translator.score(TEXTS, TEXTS)
+    model(**tokenizer(TEXTS[0], text_target=TEXTS[0], return_tensors="pt")).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert translator.score(TEXTS, TEXTS) == Translator(model, tokenizer).score(TEXTS, TEXTS) != before
+
+
+def test_a_model_that_has_translated_is_freed_without_the_garbage_collector():
+    model = short_model()
+    Translator(model, toy_tokenizer()).translate(TEXTS)
+    model.generate(torch.tensor([[5, 2]]), do_sample=True)
+    gc.collect()
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    assert weight() is None
+
+
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize(
+    "text",
+    ["the dog runs, " * 40 + "a child eats", "dog " * 90 + "dog", "狗跑，孩子吃饭" * 40, "x" * 300],
+    ids=range(4),
+)
+def test_an_over_long_sentence_is_divided_and_none_of_it_is_lost(text, split, caplog):
+    segmenter = Segmenter(make_codec(toy_tokenizer()), "en", 40)
+    (_, part), ids = segmenter.segment(["Short.", text], split)
+    assert part.is_divided and max(map(len, ids)) <= 40
+    assert part.join(part.texts).replace(" ", "") == text.replace(" ", "")
+    assert all(piece.endswith((",", "eats", "，", "饭", "dog", "x")) for piece in part.texts)
+
+    translator = Translator(short_model(learned_positions=True, max_position_embeddings=40), toy_tokenizer())
+    assert "\n" not in translator.translate(["Short.", text], split_sentences=split)[1]
+    assert "line 2 has a sentence too long" in caplog.text
+
+
+FORKING = """
+import os, signal, sys, torch
+from vanilla_transformer import Translator
+torch.set_num_threads(2)
+translator, texts = Translator.from_pretrained(sys.argv[1]), ["The dog runs, " * 40] * 3
+sampling = {"do_sample": True, "top_k": 1, "num_beams": 1, "max_new_tokens": 5}
+work = lambda one: [one.translate(texts[:1]), one.translate(texts, **sampling)]
+expected = work(translator)
+if not os.fork():
+    signal.alarm(120)
+    os._exit(int(not expected == work(translator) == work(Translator.from_pretrained(sys.argv[1]))))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_after_translating_translates_and_samples(checkpoint):
+    subprocess.run([sys.executable, "-c", FORKING, checkpoint], check=True)

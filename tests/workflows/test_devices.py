@@ -9,14 +9,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from toy_models import sentences, toy_batch, toy_model
+from toy_models import search_options, sentences, toy_batch, toy_model
 
+from vanilla_transformer import describe_backend
 from vanilla_transformer.data.demo import demo_corpus
-from vanilla_transformer.model import shortcuts
-from vanilla_transformer.model.decoding import Decoding
-from vanilla_transformer.model.generation import search_options
+from vanilla_transformer.model.steps import TorchDecoding
 from vanilla_transformer.training.loop.muon import Muon
-from vanilla_transformer.translation.fixed_steps import Bucket, FixedDecoding, FixedStep
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 CHECKS = runpy.run_path(str(SCRIPTS / "device_checks.py"))["CHECKS"]
@@ -35,7 +33,7 @@ def test_the_gpu_benchmark_runs_to_its_end_on_a_cpu(tmp_path):
     command += ["--device", "cpu", "--presets", "tiny", "--scale", "0.01"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert result.stdout.count("| ours") == 5
+    assert result.stdout.count("| ours") == 3
 
 
 class DevicesSeen(TorchDispatchMode):
@@ -56,17 +54,19 @@ class DevicesSeen(TorchDispatchMode):
 @pytest.mark.parametrize(
     "settings", [{}, {"learned_positions": True, "max_position_embeddings": 64}], ids=str
 )
-def test_nothing_is_made_on_torchs_default_device(settings, monkeypatch):
+def test_nothing_is_made_on_torchs_default_device(settings):
     """Beside a model on a GPU the default is the CPU. Here the two differ the other way round."""
-    monkeypatch.setattr(shortcuts, "import_kernels", None)
     model, batch, sources = toy_model(dropout=0.1, **settings), toy_batch(), sentences([4, 9])
     options = search_options(model, max_new_tokens=5, no_repeat_ngram_size=1)
     optimizer = Muon(model, lr=1e-3)
+    with torch.device("meta"):  # outside the count, as tracing uses meta tensors of its own
+        decoding = TorchDecoding(model, "it is asked for")
+        for is_training in (True, False):
+            describe_backend(model.train(is_training))
     with torch.device("meta"), DevicesSeen() as seen:
         model(**batch)
-        for decoding in (Decoding(model), FixedDecoding(model, 4, lambda step: step)):
-            decoding.search(sources, options)
-            decoding.score(sources, sources)
+        decoding.search(sources, options)
+        decoding.score(sources, sources)
         for count in (None, 16):
             model.train()(**batch, num_items_in_batch=count).loss.backward()
         optimizer.step()
@@ -74,11 +74,10 @@ def test_nothing_is_made_on_torchs_default_device(settings, monkeypatch):
 
 
 def test_nothing_is_made_on_the_cpu_for_a_model_elsewhere():
-    """The meta device holds no values, so this also shows that padded and fixed steps never wait for one."""
+    """The meta device holds no values, so this also shows that a padded step never waits for one."""
     model = toy_model().to("meta")
     batch = {name: tensor.to("meta") for name, tensor in toy_batch().items()}
+    model(**batch)  # the stand-ins are checked, on the CPU
     with DevicesSeen() as seen:
         model(**batch).loss.backward()
-        with torch.no_grad():
-            FixedStep(model, 4, Bucket.holding(3, 9, 9))()
     assert seen.devices == {"meta"}

@@ -101,6 +101,7 @@ def test_checkpoints_come_back_from_the_hub_with_and_without_the_package(tmp_pat
 
     model, tokenizer = text_model(), toy_tokenizer()  # as it was before it was ever saved
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    model.config._attn_implementation = "eager"  # the copy has no stand-ins either
     assert without["saved"]["logits"].equal(model(**batch, decoder_input_ids=batch.input_ids).logits)
     assert without["saved"]["translations"] == model.generate(**batch).tolist()
     assert with_package["translator"] == Translator(model, tokenizer).translate(["She runs."])

@@ -8,10 +8,10 @@ from transformers import GenerationConfig, PreTrainedConfig
 from vanilla_transformer.checkpoints.model_settings import CONFIG_FILE
 from vanilla_transformer.checkpoints.reading import Location, bad_setting, reading
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
-from vanilla_transformer.model.settings import paper_generation_config
+from vanilla_transformer.model.hf_base import mended_generation_config, paper_generation_config
+from vanilla_transformer.model.search import MAX_BEAMS
 
 GENERATION_FILE = "generation_config.json"
-MAX_BEAMS = 1000  # a step weighs the square of this many candidates
 MAX_LENGTH = 10_000  # tokens; a translation that never ends runs up to its limit
 STOCK_MAX_LENGTH = 20  # transformers' default, which it has written into many checkpoints
 
@@ -48,7 +48,7 @@ def read_generation_config(
             raise bad_setting(location, file, name, stored[name], rule.expected)
     with reading(location, file):
         settings = GenerationConfig(**stored)
-    return allow_whole_sentences(settings, config) if is_ours else settings
+    return allow_whole_sentences(mended_generation_config(settings, config), config) if is_ours else settings
 
 
 def has_stock_limit(settings: GenerationConfig) -> bool:

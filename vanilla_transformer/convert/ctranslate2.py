@@ -15,8 +15,10 @@ from transformers import PreTrainedTokenizerBase
 from vanilla_transformer.checkpoints.vocabulary import vocabularies
 from vanilla_transformer.convert.limits import require_papers_function, require_plain_heads
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.model.decoding import ModelFacts
+from vanilla_transformer.model.hf_settings import merge_settings, to_search_options
+from vanilla_transformer.model.hf_workarounds import STOCK_DEFAULTS
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
-from vanilla_transformer.model.settings import STOCK_DEFAULTS, merge_settings, to_search_options
 
 # CTranslate2 stores sinusoids as a table. This is twice its default limit on a source's tokens.
 EXPORTED_POSITIONS = 2048
@@ -86,11 +88,9 @@ def tokens_by_id(
 
 def _special_tokens(model: VanillaTransformerForConditionalGeneration) -> tuple[int, int, tuple[int, ...]]:
     """The start token, the end token and those never generated."""
-    settings, _ = merge_settings(model, None, {})
-    options = to_search_options(settings, model.config)
-    lacking = [
-        name for name in LACKING_SETTINGS if getattr(settings, name) not in (None, STOCK_DEFAULTS.get(name))
-    ]
+    settings, _ = merge_settings(vars(model.generation_config), {}, {})
+    options = to_search_options(settings, ModelFacts.of(model.config))
+    lacking = [name for name in LACKING_SETTINGS if settings[name] not in (None, STOCK_DEFAULTS.get(name))]
     lacking += ["bad_words_ids of several tokens"] if options.banned_sequences else []
     lacking += ["eos_token_id other than one token"] if len(options.end_tokens) != 1 else []
     if lacking:

@@ -6,10 +6,10 @@ import torch
 from torch.func import functional_call
 
 from vanilla_transformer.convert.marian_layout import marian_with_weights_of, not_the_papers
-from vanilla_transformer.convert.modes import evaluating
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
+from vanilla_transformer.model.probing import evaluating
 
 PROBE_LENGTH = 160  # tokens; enough to show a change that only long sentences meet, such as a window
 TOLERANCE = 3e-4  # as a share of the largest logit

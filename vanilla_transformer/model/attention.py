@@ -6,9 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from .scope import Scope
-from .shortcuts import training_kernels
-
-LONGEST_FOR_CPU_KERNEL = 256  # on longer sentences torch's blocked kernel is faster
 
 
 def scaled_dot_product_attention(
@@ -46,28 +43,17 @@ class MultiHeadAttention(nn.Module):
 
 
 class Heads(nn.Module):
-    """Attends with each head and concatenates the results.
-
-    `use_formula` computes equation 1 as written above. The other two branches give the same, faster.
-    """
+    """Attends with each head and concatenates the results."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
         self.count = count
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
-        if scope.is_packed and not scope.use_formula and scope.keys.length <= LONGEST_FOR_CPU_KERNEL:
-            by_head = [rows.unflatten(1, (self.count, -1)) for rows in (queries, keys, values)]
-            if kernels := training_kernels(*by_head):  # needs no grid, so it never touches padding
-                return kernels.packed_attention(*by_head, scope).flatten(1)
-
         queries = scope.queries.split_heads(queries, self.count)  # [batch, heads, length, d_k]
         keys = scope.keys.split_heads(keys, self.count)
         values = scope.keys.split_heads(values, self.count)
-        if scope.use_formula:
-            heads, weights = scaled_dot_product_attention(queries, keys, values, scope.mask)
-            if scope.maps is not None:
-                scope.maps.append(weights)
-        else:
-            heads = nn.functional.scaled_dot_product_attention(queries, keys, values, scope.mask)
+        heads, weights = scaled_dot_product_attention(queries, keys, values, scope.mask)
+        if scope.maps is not None:
+            scope.maps.append(weights)
         return scope.queries.concatenate_heads(heads)

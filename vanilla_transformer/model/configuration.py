@@ -1,16 +1,15 @@
 """The model's sizes and its few architectural switches."""
 
-import sys
-from typing import TYPE_CHECKING, Any, Self
+import shutil
+from pathlib import Path
+from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-# Saving a config copies this file into the checkpoint, with every file that it names in an import. So the
-# whole model goes along, and `trust_remote_code=True` loads it where the package is not installed.
-if TYPE_CHECKING:
-    from .modeling import VanillaTransformerModel  # noqa: F401
+from .hf_workarounds import NO_POSITION_LIMIT, tell_peft_the_lora_targets
 
 AUTO_MAP = {
+    "AutoConfig": "configuration.VanillaTransformerConfig",
     "AutoModel": "modeling.VanillaTransformerModel",
     "AutoModelForSeq2SeqLM": "modeling.VanillaTransformerForConditionalGeneration",
 }
@@ -23,7 +22,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "big": {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3},
 }
 ACTIVATIONS = ("relu", "swish", "gelu")
-LORA_TARGETS = ["q_proj", "v_proj"]  # as for BART
 
 
 class VanillaTransformerConfig(PreTrainedConfig):
@@ -48,7 +46,7 @@ class VanillaTransformerConfig(PreTrainedConfig):
     dropout: float = 0.1
     label_smoothing: float = 0.1
     learned_positions: bool = False  # Table 3, row E
-    max_position_embeddings: int | None = None  # learned positions only: 1,024 unless given
+    max_position_embeddings: int | None = None  # of learned positions: 1,024 unless given
 
     # Where OPUS-MT's models depart from the paper.
     activation: str = "relu"
@@ -79,8 +77,8 @@ class VanillaTransformerConfig(PreTrainedConfig):
             self.d_k = self.d_model // self.num_heads
         if self.d_v is None:
             self.d_v = self.d_model // self.num_heads
-        if self.learned_positions and self.max_position_embeddings is None:
-            self.max_position_embeddings = 1024
+        if self.max_position_embeddings in (None, NO_POSITION_LIMIT):
+            self.max_position_embeddings = 1024 if self.learned_positions else NO_POSITION_LIMIT
         self.check()
 
     @classmethod
@@ -90,11 +88,16 @@ class VanillaTransformerConfig(PreTrainedConfig):
         return cls(**PRESETS[name] | overrides)
 
     def to_dict(self) -> dict[str, Any]:
-        # PEFT calls this just before it looks up a model type's LoRA targets, so the entry is there in time
-        # whichever library was imported first, and nobody has to import PEFT for it.
-        if peft := sys.modules.get("peft.utils.constants"):
-            peft.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(self.model_type, LORA_TARGETS)
+        tell_peft_the_lora_targets(self.model_type)
         return super().to_dict()
+
+    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **options: Any) -> None:
+        """The model's code goes along, so that `trust_remote_code=True` loads it without the package."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in Path(__file__).parent.glob("[!_]*.py"):
+            shutil.copyfile(file, folder / file.name)
+        super().save_pretrained(save_directory, push_to_hub, **options)
 
     @property
     def output_vocab_size(self) -> int:
@@ -111,6 +114,8 @@ class VanillaTransformerConfig(PreTrainedConfig):
         self._require_positive("encoder_layers", "decoder_layers")
         if self.learned_positions:
             self._require_positive("max_position_embeddings")
+            if self.max_position_embeddings == NO_POSITION_LIMIT:
+                raise ValueError("learned_positions needs max_position_embeddings, such as 1024.")
         if self.target_vocab_size is not None:
             self._require_positive("target_vocab_size")
         for name in ("dropout", "label_smoothing"):

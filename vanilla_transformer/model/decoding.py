@@ -1,27 +1,49 @@
-"""Searching and scoring any number of sentences, in batches of similar length."""
+"""Searching and scoring any number of sentences, in batches of similar length. No torch is needed here."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import torch
+from typing import Any, NamedTuple, Self, TypeVar
 
 from .search import Hypothesis, SearchOptions, Steps, beam_search
-from .steps import TorchSteps
 
 Result = TypeVar("Result")
 Sentences = Sequence[Sequence[int]]
 
-ROWS_IN_BATCH = {"cpu": 64}  # hypotheses; more would push a step out of the processor's cache
-LARGE_ROWS_IN_BATCH = 1024
 TOKENS_PER_ROW = 64  # batches of longer sentences are smaller, which bounds their memory
 FEWEST_ROWS_FOR_A_WORKER = 8
 
 
-class Decoding:
-    """Runs on torch's operators. The package's CPU kernels subclass it."""
+class ModelFacts(NamedTuple):
+    """All that a search or a translator needs from a model's config."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    vocab_size: int
+    output_vocab_size: int
+    position_limit: int | None
+    decoder_start_token_id: int
+    eos_token_id: int
+    source_language: str | None
+    target_language: str | None
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        return cls(*(getattr(config, name) for name in cls._fields))
+
+
+class Choice(NamedTuple):
+    """Which backend decodes, and why."""
+
+    name: str  # "kernels", "torch" or "plain"
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, as {self.reason}"
+
+
+class Decoding:
+    """A backend's way to search and to score. A subclass says how the steps of a batch are computed."""
+
+    facts: ModelFacts
+    choice: Choice
+    rows_in_batch = 64  # hypotheses; on a CPU, more would push a step out of the processor's cache
 
     def search(
         self,
@@ -36,7 +58,7 @@ class Decoding:
             lengths = [len(sources[index]) for index in batch]
             return beam_search(steps, lengths, options, prefixes and [prefixes[index] for index in batch])
 
-        _check_ids(prefixes or [], self.model.config.output_vocab_size)
+        _check_ids(prefixes or [[options.start_token]], self.facts.output_vocab_size)
         return self._map(work, sources, options.num_beams, batch_size)
 
     def score(self, sources: Sentences, targets: Sentences) -> list[list[float]]:
@@ -44,56 +66,55 @@ class Decoding:
 
         def work(steps: Steps, batch: list[int]) -> list[list[float]]:
             scores: dict[int, list[float]] = {index: [] for index in batch}
-            tokens, position = [self.model.config.decoder_start_token_id] * len(batch), 0
+            tokens, position = [self.facts.decoder_start_token_id] * len(batch), 0
             while parents := [row for row, index in enumerate(batch) if position < len(targets[index])]:
                 steps.advance(parents, [tokens[row] for row in parents])
                 batch = [batch[row] for row in parents]
                 tokens = [targets[index][position] for index in batch]
-                log_probs = steps.logits().log_softmax(dim=1)[range(len(batch)), tokens]
-                for index, log_prob in zip(batch, log_probs.tolist(), strict=True):
+                for index, log_prob in zip(batch, steps.log_probs(tokens), strict=True):
                     scores[index].append(log_prob)
                 position += 1
             return list(scores.values())
 
-        _check_ids(targets, self.model.config.output_vocab_size)
+        _check_ids(targets, self.facts.output_vocab_size)
         return self._map(work, sources, 1, None)
 
     def workers(self) -> int:
         """How many batches run at once."""
         return 1
 
-    @torch.no_grad()
     def run_batches(
         self, work: Callable[[Steps, list[int]], Result], sources: Sentences, batches: list[list[int]]
     ) -> list[Result]:
-        return [work(self.start([sources[index] for index in batch]), batch) for batch in batches]
-
-    def start(self, sources: Sentences) -> Steps:
-        return TorchSteps(self.model, sources)
+        """Calls `work` on each batch, with steps that have encoded its sources."""
+        raise NotImplementedError
 
     def _map(
         self, work: Callable[[Steps, list[int]], list], sources: Sentences, beams: int, batch_size: int | None
     ) -> list:
-        _check_ids(sources, self.model.config.vocab_size)
-        batches = self._batches(sources, beams, batch_size)
+        _check_ids(sources, self.facts.vocab_size)
+        rows_each = max(FEWEST_ROWS_FOR_A_WORKER, -(-len(sources) // self.workers()) * beams)
+
+        def size(longest: int) -> int:
+            fitting = self.rows_in_batch * TOKENS_PER_ROW // max(TOKENS_PER_ROW, longest)
+            return batch_size or min(fitting, rows_each) // beams
+
+        batches = batches_by_length(sources, size)
         results: list = [None] * len(sources)
         for batch, batch_results in zip(batches, self.run_batches(work, sources, batches), strict=True):
             for index, result in zip(batch, batch_results, strict=True):
                 results[index] = result
         return results
 
-    def _batches(self, sources: Sentences, beams: int, batch_size: int | None) -> list[list[int]]:
-        """Longest first, so that workers finish together."""
-        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        rows = ROWS_IN_BATCH.get(self.model.device.type, LARGE_ROWS_IN_BATCH) if len(order) > 1 else 1
-        rows_each = max(FEWEST_ROWS_FOR_A_WORKER, -(-len(order) // self.workers()) * beams)
-        batches, start = [], 0
-        while start < len(order):
-            fitting = rows * TOKENS_PER_ROW // max(TOKENS_PER_ROW, len(sources[order[start]]))
-            size = batch_size or max(1, min(fitting, rows_each) // beams)
-            batches.append(order[start : start + size])
-            start += size
-        return batches
+
+def batches_by_length(sources: Sentences, size: Callable[[int], int]) -> list[list[int]]:
+    """The sources' indices, longest first so that workers finish together. `size` gets a batch's longest."""
+    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    batches, start = [], 0
+    while start < len(order):
+        batches.append(order[start : start + max(1, size(len(sources[order[start]])))])
+        start += len(batches[-1])
+    return batches
 
 
 def _check_ids(sentences: Sentences, vocab_size: int) -> None:

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from .shortcuts import is_traced
-
 
 def sinusoids(positions: Tensor, d_model: int) -> Tensor:
     """PE[pos, 2i] = sin(pos / 10000^(2i / d_model)), and PE[pos, 2i + 1] is the cosine."""
@@ -36,7 +34,7 @@ class LearnedPositions(nn.Embedding):
     """The alternative of Table 3, row E."""
 
     def forward(self, positions: Tensor) -> Tensor:
-        if not is_traced() and (positions >= self.num_embeddings).any():
+        if not torch.compiler.is_compiling() and (positions >= self.num_embeddings).any():
             raise ValueError(
                 f"A sequence of {int(positions.max()) + 1} tokens is longer than this model's learned "
                 f"positions (max_position_embeddings={self.num_embeddings}): shorten it."

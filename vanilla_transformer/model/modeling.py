@@ -1,57 +1,29 @@
-"""The Hugging Face classes. The formulas are in transformer.py and the files that it imports."""
+"""The Hugging Face classes: Marian's arguments and outputs around the model of transformer.py."""
 
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from transformers import EncoderDecoderCache, PreTrainedModel
-from transformers import initialization as init
+from transformers import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput, Seq2SeqModelOutput
 from transformers.utils import TransformersKwargs, can_return_tuple
 
-from .caches import CACHE_NAME, given_cache
 from .configuration import VanillaTransformerConfig
-from .embedding import LearnedPositions
-from .generation import SearchGenerationMixin
-from .loss import IGNORED, projected_loss, smoothed_loss
+from .hf_base import VanillaTransformerPreTrainedModel, paper_generation_config
+from .hf_caches import CACHE_NAME, given_cache
+from .hf_generation import SearchGenerationMixin
+from .hf_workarounds import forward_in_full_precision
+from .loss import IGNORED, smoothed_loss
+from .probing import has_hooks, is_compiling
 from .scope import Layout, padding_mask
-from .settings import paper_generation_config
-from .shortcuts import is_traced
-from .stacks import Decoder, Encoder
+from .transformer import OutputLayer, Transformer
 
 
-class VanillaTransformerPreTrainedModel(PreTrainedModel):
-    config_class = VanillaTransformerConfig
-    base_model_prefix = "model"
-    supports_gradient_checkpointing = True
-    _supports_sdpa = True
-    _can_compile_fullgraph = True
-    _no_split_modules = ["EncoderLayer", "DecoderLayer"]
-    _skip_keys_device_placement = ["cache", "past_key_values"]
-
-    def _init_weights(self, module: nn.Module) -> None:
-        # The paper names no scheme. Half of Xavier's scale starts each sublayer small beside its
-        # residual, which keeps a post-norm stack stable.
-        if isinstance(module, LearnedPositions):
-            init.normal_(module.weight, std=0.5)
-        elif isinstance(module, nn.Embedding):
-            init.normal_(module.weight, std=0.5 * self.config.d_model**-0.5)
-        elif isinstance(module, nn.Linear):
-            init.xavier_uniform_(module.weight, gain=0.5)
-        elif isinstance(module, nn.LayerNorm):
-            init.ones_(module.weight)
-        if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
-            init.zeros_(module.bias)
-
-
-class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
+class VanillaTransformerModel(Transformer):
     """The encoder and the decoder, without the last linear."""
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
-        config.check()
         super().__init__(config)
-        self.encoder = Encoder(config)
-        self.decoder = Decoder(config)
         if config.decoder_start_token_id == config.pad_token_id:  # OPUS-MT: reading it must not train it
             for stack in (self.encoder, self.decoder):
                 stack.embed_tokens.padding_idx = config.pad_token_id
@@ -85,21 +57,19 @@ class VanillaTransformerModel(VanillaTransformerPreTrainedModel):
         kwargs["return_dict"] = True
         if attention_mask is None and input_ids is not None:
             attention_mask = padding_mask(input_ids, self.config.pad_token_id)
-        encoded: Any = encoder_outputs
-        if encoded is None:
-            encoded = self.encoder(input_ids, attention_mask, inputs_embeds, **kwargs)
-        elif not isinstance(encoded, BaseModelOutput):
-            encoded = BaseModelOutput(*encoded)
-        decoded = self.decoder(
-            input_ids=decoder_input_ids,
-            attention_mask=decoder_attention_mask,
-            encoder_hidden_states=encoded.last_hidden_state,
-            encoder_attention_mask=attention_mask,
-            cache=given_cache(cache, past_key_values),
-            inputs_embeds=decoder_inputs_embeds,
-            use_cache=use_cache,
-            **kwargs,
-        )
+        if encoder_outputs is not None and not isinstance(encoder_outputs, BaseModelOutput):
+            encoder_outputs = BaseModelOutput(*encoder_outputs)
+        source = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
+        target = {
+            "input_ids": decoder_input_ids,
+            "attention_mask": decoder_attention_mask,
+            "inputs_embeds": decoder_inputs_embeds,
+            "encoder_attention_mask": attention_mask,
+            "cache": given_cache(cache, past_key_values),
+            "use_cache": use_cache,
+        }
+        with self.backend.standing_in(self):
+            encoded, decoded = self.run_stacks({**source, **kwargs}, {**target, **kwargs}, encoder_outputs)
         return Seq2SeqModelOutput(
             last_hidden_state=decoded.last_hidden_state,
             decoder_hidden_states=decoded.hidden_states,
@@ -118,7 +88,7 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
     def __init__(self, config: VanillaTransformerConfig) -> None:
         super().__init__(config)
         self.model = VanillaTransformerModel(config)
-        self.lm_head = nn.Linear(config.d_model, config.output_vocab_size, bias=config.output_bias)
+        self.lm_head = OutputLayer(config)
         owner = "encoder" if config.target_vocab_size is None else "decoder"
         self._tied_weights_keys = {"lm_head.weight": f"model.{owner}.embed_tokens.weight"}
         self.generation_config = paper_generation_config(config)
@@ -151,53 +121,60 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         Trainer passes that count, and as its training step reads only the loss, it gets no logits.
         """
         label_count = kwargs.pop("num_items_in_batch", None)
-        wants_logits = label_count is None or not self.training or self.config.always_return_logits
+        loss_only = labels is not None and label_count is not None and self._may_drop_logits()
         cache, needed = given_cache(cache, past_key_values), None
         if labels is not None:
             use_cache = False
             if decoder_input_ids is None and decoder_inputs_embeds is None:
                 decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
-            if self.training and cache is None and not is_traced():
+            if self.training and cache is None and not is_compiling():
                 needed = positions_that_labels_need(labels, decoder_attention_mask)
 
-        outputs = self.model(
-            input_ids,
-            attention_mask=attention_mask,
-            decoder_input_ids=decoder_input_ids,
-            decoder_attention_mask=decoder_attention_mask if needed is None else needed,
-            encoder_outputs=encoder_outputs,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            decoder_inputs_embeds=decoder_inputs_embeds,
-            use_cache=use_cache,
-            skip_padding=needed is not None,
-            return_dict=True,
-            **kwargs,
-        )
-        hidden = outputs.last_hidden_state  # [batch, length, d_model]
-        rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
-        if labels is None:
-            return Seq2SeqLMOutput(logits=self.lm_head(hidden), **rest)
-
-        if labels.shape != hidden.shape[:2]:
-            raise ValueError(
-                f"The labels have shape {list(labels.shape)}; expected {list(hidden.shape[:2])}."
+        with self.backend.standing_in(self, loss_only):
+            outputs = self.model(
+                input_ids,
+                attention_mask=attention_mask,
+                decoder_input_ids=decoder_input_ids,
+                decoder_attention_mask=decoder_attention_mask if needed is None else needed,
+                encoder_outputs=encoder_outputs,
+                cache=cache,
+                inputs_embeds=inputs_embeds,
+                decoder_inputs_embeds=decoder_inputs_embeds,
+                use_cache=use_cache,
+                skip_padding=needed is not None,
+                return_dict=True,
+                **kwargs,
             )
-        layout = Layout(*hidden.shape[:2]) if needed is None else Layout.packed(needed.to(hidden.device))
-        hidden, labels = layout.to_rows(hidden), layout.to_rows(labels.to(hidden.device))
-        if wants_logits:
-            logits = self.lm_head(hidden).to(hidden.device)  # [tokens, vocabulary]
-            rest["logits"] = layout.to_grid(logits)
+            hidden = outputs.last_hidden_state  # [batch, length, d_model]
+            if labels is not None and labels.shape != hidden.shape[:2]:
+                raise ValueError(
+                    f"The labels have shape {list(labels.shape)}; expected {list(hidden.shape[:2])}."
+                )
+            layout = Layout(*hidden.shape[:2]) if needed is None else Layout.packed(needed.to(hidden.device))
+            logits = self.lm_head(layout.to_rows(hidden)).to(hidden.device)  # [tokens, vocabulary]
+
+        fields = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        if not loss_only:
+            fields["logits"] = layout.to_grid(logits)
             if needed is None:  # a view, through which the loss's gradient reaches the returned logits
-                logits = layout.to_rows(rest["logits"])
+                logits = layout.to_rows(fields["logits"])
+        if labels is not None:
+            labels = layout.to_rows(labels.to(hidden.device))
+            if label_count is None:
+                label_count = (labels != IGNORED).sum()
             loss = smoothed_loss(logits, labels, self.config.label_smoothing)
-        else:
-            loss = projected_loss(hidden, self.lm_head, labels, self.config.label_smoothing)
-        if label_count is None:
-            label_count = (labels != IGNORED).sum()
-        return Seq2SeqLMOutput(
-            loss=loss / torch.as_tensor(label_count, device=loss.device).clamp(min=1), **rest
-        )
+            fields["loss"] = loss / torch.as_tensor(label_count, device=loss.device).clamp(min=1)
+        return Seq2SeqLMOutput(**fields)
+
+    _unchanged_forward = forward
+
+    def _may_drop_logits(self) -> bool:
+        """Not if a hook, a subclass or a patch stands between `forward` and Trainer, as it may read them."""
+        if not self.training or self.config.always_return_logits:
+            return False
+        if is_compiling():
+            return type(self).forward is type(self)._unchanged_forward
+        return forward_in_full_precision(self) == self._unchanged_forward and not has_hooks(self)
 
     def _resize_token_embeddings(self, *sizes: Any, **options: Any) -> nn.Embedding:
         if self.config.target_vocab_size is not None:  # as in Marian, only the source's vocabulary changes
@@ -205,7 +182,11 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         if not self.config.tie_word_embeddings:
             decoder = self.model.decoder
             decoder.embed_tokens = self._get_resized_embeddings(decoder.embed_tokens, *sizes, **options)
-        return super()._resize_token_embeddings(*sizes, **options)
+        head_class = type(self.lm_head)
+        embeddings = super()._resize_token_embeddings(*sizes, **options)
+        if issubclass(head_class, nn.Linear):
+            self.lm_head.__class__ = head_class  # transformers has put a plain linear in its place
+        return embeddings
 
 
 def positions_that_labels_need(labels: Tensor, decoder_mask: Tensor | None) -> Tensor | None:

@@ -69,11 +69,30 @@ class Scope:
     queries: Layout
     keys: Layout
     mask: Tensor | None  # broadcasts to [batch, heads, queries, keys]; None allows every pair
-    causal: bool = False  # the mask includes the causal one
     cache: Cache = no_cache
-    use_formula: bool = False  # compute attention as written, in place of a fused kernel
     maps: list[Tensor] | None = None  # a list collects each layer's attention weights
 
-    @property
-    def is_packed(self) -> bool:
-        return self.queries.starts is not None and self.keys.starts is not None
+
+@dataclass
+class Side:
+    """The source or the target sentences of a batch, as a stack gets them."""
+
+    layout: Layout
+    visible: Tensor  # False at padding, [batch, 1, 1, keys]
+    positions: Tensor  # of the grid's columns, [length]
+    key_positions: Tensor  # the same, and those of the earlier tokens in a cache, [keys]
+    position_of_row: Tensor  # as an index into `positions`, [tokens]
+    ids: Tensor | None = None  # [batch, length]
+    embeddings: Tensor | None = None  # a caller may give these in place of the ids
+    cache: Cache = no_cache
+    maps: list[Tensor] | None = None  # a list collects the weights of all attention to this side
+    states: list[Tensor] | None = None  # a list collects each layer's input
+
+    def attending_to(self, keys: "Side", mask: Tensor) -> Scope:
+        return Scope(self.layout, keys.layout, mask, keys.cache, keys.maps)
+
+    def note_state(self, rows: Tensor) -> Tensor:
+        if self.states is None:
+            return rows
+        self.states.append(self.layout.to_grid(rows))
+        return self.layout.to_rows(self.states[-1])  # the same rows, but gradients now reach the state

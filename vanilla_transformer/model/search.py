@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from torch import Tensor
-
 Tokens = tuple[int, ...]
+
+MAX_BEAMS = 1000  # that the commands and Translator take: a step weighs the square of this many candidates
 
 
 class Steps(Protocol):
@@ -16,8 +16,8 @@ class Steps(Protocol):
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Make row i the old row `parents[i]` followed by `tokens[i]`. At first, rows are sentences."""
 
-    def logits(self) -> Tensor:
-        """[rows, vocabulary]"""
+    def log_probs(self, tokens: list[int]) -> list[float]:
+        """For each row, the log-probability that its next token is the given one."""
 
     def best_tokens(
         self, count: int, banned: Tokens, banned_in_row: list[tuple[int, int]], renormalize: bool

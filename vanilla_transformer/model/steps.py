@@ -1,101 +1,154 @@
-"""The search's steps on torch's operators: any device, any precision, adapters included."""
+"""The search's steps, computed by the model's own `forward`: any device, any precision, any change."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
 
-from .scope import KeysAndValues, Layout, Scope
-from .shortcuts import input_device
+from .decoding import Choice, Decoding, ModelFacts, Result, Sentences
+from .hf_caches import CACHE_NAME
+from .hf_workarounds import forward_in_full_precision
+from .probing import evaluating, input_device, trial
+from .search import Steps
+
+ROWS_IN_BATCH_OFF_THE_CPU = 1024
+TRIAL_SOURCE_LENGTHS, TRIAL_TARGET_LENGTH = (9, 4), 40
 
 
-def number_hypotheses(sentences: Sequence[int]) -> list[tuple[int, int]]:
-    """Each row as (sentence, hypothesis), given its sentence. A sentence's rows lie together."""
-    places: list[tuple[int, int]] = []
-    for sentence in sentences:
-        places.append((sentence, places[-1][1] + 1 if places and places[-1][0] == sentence else 0))
-    return places
+class PlainSteps:
+    """Implements `search.Steps` with no shortcut: each step runs the whole model on each sentence alone."""
 
-
-class TorchSteps:
-    """Implements `search.Steps` with the model's own layers."""
-
-    def __init__(self, model: Any, sources: Sequence[Sequence[int]]) -> None:
-        self.model, self.device, self.heads = model, input_device(model), model.config.num_heads
-        lengths = self._indices([len(source) for source in sources])
-        self.source_real = torch.arange(max(1, *map(len, sources)), device=self.device) < lengths[:, None]
-        self.source = Layout.packed(self.source_real)
-        ids = self.source.to_grid(self._indices([token for source in sources for token in source]))
-        encoded = model.model.encoder(ids, self.source_real, return_dict=True)
-        self.memory = self.source.to_rows(encoded.last_hidden_state)
-        self.sentences = self._indices(range(len(sources)))  # those still being translated
+    def __init__(self, model: Any, sources: Sentences, forward: Callable[..., Any] | None = None) -> None:
+        self.model, self.forward, self.sources = model, forward or model, sources
+        self.tensor = functools.partial(torch.tensor, dtype=torch.long, device=input_device(model))
         self.sentence_of_row = list(range(len(sources)))
-        self.position = 0
-        self.past: dict[int, KeysAndValues] = {}  # by layer: [rows, heads, position, d_head]
-        self.projected_memory: dict[int, KeysAndValues] = {}  # [sentences, heads, source length, d_head]
+        self.prefixes: list[list[int]] = [[] for _ in sources]
 
+    @torch.no_grad()
     def advance(self, parents: list[int], tokens: list[int]) -> None:
-        decoder = self.model.model.decoder
-        self.parents = self._indices(parents)
-        rows = Layout(len(parents), 1)
-        self_scope = Scope(rows, rows, mask=None, cache=self._extend_past)
-        queries = self._group_by_sentence(parents)
-        cross_scope = Scope(
-            queries, self.source, self.source_real[:, None, None, :], cache=self._recall_memory
-        )
-        encoding = decoder.embed_positions(self._indices([self.position]))
-        x = decoder.add_positions(decoder.embed_tokens(self._indices(tokens)), encoding)
-        self.hidden = decoder.run_layers(x, rows, self.memory, self_scope, cross_scope)
-        self.position += 1
+        self.sentence_of_row = [self.sentence_of_row[parent] for parent in parents]
+        self.prefixes = [
+            [*self.prefixes[parent], token] for parent, token in zip(parents, tokens, strict=True)
+        ]
+        logits = []
+        for sentence in dict.fromkeys(self.sentence_of_row):  # a sentence's rows lie together
+            rows = [
+                row for row, own in zip(self.prefixes, self.sentence_of_row, strict=True) if own == sentence
+            ]
+            inputs = padded_sources(self.model, [self.sources[sentence]] * len(rows))
+            logits.append(self.forward(**inputs, decoder_input_ids=self.tensor(rows), use_cache=False).logits)
+        self.logits = torch.cat([sentence[:, -1] for sentence in logits]).float()  # [rows, vocabulary]
 
-    def logits(self) -> Tensor:
-        return self.model.lm_head(self.hidden).float()
+    def log_probs(self, tokens: list[int]) -> list[float]:
+        return self.logits.log_softmax(dim=1)[range(len(tokens)), tokens].tolist()
 
     def best_tokens(
         self, count: int, banned: tuple[int, ...], banned_in_row: list[tuple[int, int]], renormalize: bool
     ) -> tuple[list[list[float]], list[list[int]]]:
-        scores = self.logits() if renormalize else self.logits().log_softmax(dim=1)
+        scores = self.logits.log_softmax(dim=1)
         scores[:, list(banned)] = -math.inf
         if banned_in_row:
-            scores[self._indices(banned_in_row).unbind(1)] = -math.inf
+            scores[self.tensor(banned_in_row).unbind(1)] = -math.inf
         if renormalize:
             scores = scores.log_softmax(dim=1)
         log_probs, tokens = scores.topk(min(count, scores.shape[1]))
         return log_probs.tolist(), tokens.tolist()
 
-    def _group_by_sentence(self, parents: list[int]) -> Layout:
-        """Lay a sentence's hypotheses out as its query positions, so that they share one source."""
-        origins = [self.sentence_of_row[parent] for parent in parents]
-        kept = list(dict.fromkeys(origins))
-        renumbered = {sentence: index for index, sentence in enumerate(kept)}
-        self.sentence_of_row = [renumbered[sentence] for sentence in origins]
-        places = number_hypotheses(self.sentence_of_row)
-        if len(kept) < len(self.source_real):  # finished sentences leave the batch
-            index = self._indices(kept)
-            self.sentences, self.source_real = self.sentences[index], self.source_real[index]
-            self.projected_memory = {
-                layer: (keys[index], values[index]) for layer, (keys, values) in self.projected_memory.items()
-            }
-        width = 1 + max(hypothesis for _, hypothesis in places)
-        if len(places) == len(kept) * width:
-            return Layout(len(kept), width)
-        return Layout(len(kept), width, self._indices([s * width + hypothesis for s, hypothesis in places]))
 
-    def _extend_past(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
-        keys, values = (rows.unflatten(1, (self.heads, 1, -1)) for rows in project())
-        if layer in self.past:
-            past_keys, past_values = (past.index_select(0, self.parents) for past in self.past[layer])
-            keys, values = torch.cat([past_keys, keys], dim=2), torch.cat([past_values, values], dim=2)
-        self.past[layer] = keys, values
-        return keys, values
+class TorchSteps(PlainSteps):
+    """The usual way: the encoder runs once, and a cache keeps the keys and values of the earlier tokens."""
 
-    def _recall_memory(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
-        if layer not in self.projected_memory:
-            keys, values = (self.source.split_heads(rows, self.heads)[self.sentences] for rows in project())
-            self.projected_memory[layer] = keys, values
-        return self.projected_memory[layer]
+    @torch.no_grad()
+    def __init__(self, model: Any, sources: Sentences, forward: Callable[..., Any] | None = None) -> None:
+        super().__init__(model, sources, forward)
+        inputs = padded_sources(model, sources)
+        with model.backend.standing_in(model):
+            self.memory = model.get_encoder()(**inputs, return_dict=True).last_hidden_state
+        self.source_mask = inputs["attention_mask"]
+        self.cache: Any = None
 
-    def _indices(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
+        self.extend(parents, [[token] for token in tokens])
+
+    @torch.no_grad()
+    def extend(self, parents: list[int], tokens: list[list[int]]) -> None:
+        rows, sentences = self.tensor(parents), [self.sentence_of_row[parent] for parent in parents]
+        if sentences != self.sentence_of_row:  # a sentence's hypotheses all see the same source
+            self.memory, self.source_mask = self.memory[rows.to(self.memory.device)], self.source_mask[rows]
+            if self.cache is not None:
+                self.cache.cross_attention_cache.reorder_cache(rows)
+        if self.cache is not None:
+            self.cache.self_attention_cache.reorder_cache(rows)
+        self.sentence_of_row = sentences
+        output = self.forward(
+            attention_mask=self.source_mask,
+            decoder_input_ids=self.tensor(tokens),
+            encoder_outputs=BaseModelOutput(self.memory),
+            use_cache=True,
+            **{CACHE_NAME: self.cache},
+        )
+        self.cache, self.logits = output[CACHE_NAME], output.logits[:, -1].float()
+
+
+class TorchDecoding(Decoding):
+    """`TorchSteps` if they give what `PlainSteps` do. `reason` says why nothing faster is used."""
+
+    def __init__(self, model: Any, reason: str) -> None:
+        self.model, self.facts = model, ModelFacts.of(model.config)
+        self.steps = TorchSteps if works_with_a_cache(model) else PlainSteps
+        self.choice = Choice("torch", reason)
+        if self.steps is PlainSteps:
+            self.choice = Choice("plain", f"{reason}, and its results change with a cache or with padding")
+        if model.device.type != "cpu":
+            self.rows_in_batch = ROWS_IN_BATCH_OFF_THE_CPU
+
+    def run_batches(
+        self, work: Callable[[Steps, list[int]], Result], sources: Sentences, batches: list[list[int]]
+    ) -> list[Result]:
+        with evaluating(self.model):
+            return [work(self.steps(self.model, [sources[i] for i in batch]), batch) for batch in batches]
+
+
+def works_with_a_cache(model: Any) -> bool:
+    """A changed model may not: it could count positions from a tensor's shape, or mix tokens in a new way."""
+    return model.findings.get(model, "cache", lambda: _compare_steps(model), weights=True)
+
+
+def _compare_steps(model: Any) -> bool:
+    facts, longest = ModelFacts.of(model.config), model.config.position_limit or TRIAL_TARGET_LENGTH
+    sources = [
+        [7 * n % facts.vocab_size for n in range(1, min(length, longest) + 1)]
+        for length in TRIAL_SOURCE_LENGTHS
+    ]
+    target = [5 * n % facts.output_vocab_size for n in range(min(TRIAL_TARGET_LENGTH, longest))]
+    rows, forward = [0, 1], forward_in_full_precision(model)
+    with evaluating(model), trial(model):
+        plain = PlainSteps(model, sources, forward)
+        plain.prefixes = [target[:-1]] * 2
+        try:
+            plain.advance(rows, target[-1:] * 2)
+        except Exception:  # with no result to compare, as under FSDP, whose hooks a trial leaves out
+            return True
+        try:
+            cached = TorchSteps(model, sources, forward)
+            for tokens in filter(None, (target[:1], target[1:-1], target[-1:])):
+                cached.extend(rows, [tokens] * 2)
+        except Exception:  # the user's own code can fail in any way
+            return False
+    tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps) * plain.logits.std()
+    return not ((cached.logits - plain.logits).abs() > tolerance).any()
+
+
+def padded_sources(model: Any, sources: Sentences) -> dict[str, Tensor]:
+    """`forward`'s first two arguments. An empty sentence is one column of padding."""
+    pad_id, device = model.config.pad_token_id, input_device(model)
+    rows = [torch.tensor(source or [pad_id], dtype=torch.long, device="cpu") for source in sources]
+    ids = pad_sequence(rows, batch_first=True, padding_value=min(pad_id, model.config.vocab_size - 1))
+    lengths = torch.tensor([len(source) for source in sources], device="cpu")
+    real = torch.arange(ids.shape[1], device="cpu") < lengths[:, None]
+    return {"input_ids": ids.to(device), "attention_mask": real.long().to(device)}

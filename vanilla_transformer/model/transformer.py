@@ -1,11 +1,15 @@
-"""The Transformer of "Attention Is All You Need", Figure 1. Read this file first.
+"""The Transformer of "Attention Is All You Need": Figure 1, from the whole to its parts.
 
-    source -> Encoder -> memory
-                           |
-    target so far ----> Decoder -> linear -> softmax -> next token
+       source                     target so far
+         |                              |
+    embedding + position       embedding + position
+         |                              |
+    N encoder layers --memory--> N decoder layers
+                                        |
+                               linear, softmax -> next token
 
-modeling.py joins the two stacks and adds the last linear. Layers work on rows of tokens,
-[tokens, d_model], and a `Scope` tells attention which rows belong together.
+Layers work on rows of tokens, [tokens, d_model], and a `Scope` tells attention which rows belong together.
+What you change here is what trains and translates: see docs/changing.md.
 """
 
 import math
@@ -16,10 +20,39 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import MultiHeadAttention
 from .configuration import VanillaTransformerConfig
-from .dropout import dropout
 from .embedding import LearnedPositions, SinusoidalPositions
-from .scope import Layout, Scope
-from .shortcuts import training_kernels
+from .hf_base import VanillaTransformerPreTrainedModel
+from .hf_stacks import DecoderInterface, EncoderInterface
+from .scope import Scope, Side, causal_mask
+
+
+class Transformer(VanillaTransformerPreTrainedModel):
+    """An encoder and a decoder (3.1). modeling.py puts `OutputLayer` on top, and takes the loss."""
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        super().__init__(config)
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+
+    def run_stacks(self, source: dict[str, Any], target: dict[str, Any], encoded: Any) -> tuple[Any, Any]:
+        """`source` and `target` hold the token ids and masks. Calling a stack runs `encode` or `decode`."""
+        if encoded is None:  # a search encodes once, and decodes at every step
+            encoded = self.encoder(**source)
+        memory = encoded.last_hidden_state
+        return encoded, self.decoder(**target, encoder_hidden_states=memory)
+
+
+class OutputLayer(nn.Linear):
+    """The last linear: a score for each token of the vocabulary. Its matrix is the embeddings' (3.4).
+
+    The softmax that follows is taken where it is needed, in loss.py and in steps.py.
+    """
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        super().__init__(config.d_model, config.output_vocab_size, bias=config.output_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)  # [tokens, vocabulary]
 
 
 class Stack(nn.Module):
@@ -30,27 +63,55 @@ class Stack(nn.Module):
         self.config = config
         self.embed_tokens = nn.Embedding(vocab_size, config.d_model)
         self.embed_positions: nn.Module = SinusoidalPositions(config.d_model)
-        if config.learned_positions and config.max_position_embeddings:
-            self.embed_positions = LearnedPositions(config.max_position_embeddings, config.d_model)
+        if config.position_limit:
+            self.embed_positions = LearnedPositions(config.position_limit, config.d_model)
         self.embedding_scale = math.sqrt(config.d_model) if config.scale_embedding else 1.0
-        self.dropout = config.dropout
+        self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(layers)
+
+    def embed(self, side: Side) -> Tensor:
+        embeddings = self.embed_tokens(side.ids) if side.embeddings is None else side.embeddings
+        encodings = self.embed_positions(side.positions).to(side.positions.device)  # [length, d_model]
+        return self.add_positions(side.layout.to_rows(embeddings), encodings[side.position_of_row])
 
     def add_positions(self, embeddings: Tensor, positions: Tensor) -> Tensor:
         """Dropout(embedding * sqrt(d_model) + positional encoding) (3.4, 3.5, 5.4)."""
         x = embeddings * self.embedding_scale + positions.to(embeddings)
-        return dropout(x, self.dropout, self.training)
+        return self.dropout(x)
 
-    def run_layers(
-        self, x: Tensor, layout: Layout, *arguments: Any, states: list[Tensor] | None = None
-    ) -> Tensor:
-        """Each layer feeds the next, with no further norm at the end. `states` collects their inputs."""
+    def run_layers(self, x: Tensor, side: Side, *arguments: Any) -> Tensor:
+        """Each layer feeds the next, with no further norm at the end."""
         for layer in self.layers:
-            if states is not None:
-                states.append(layout.to_grid(x))
-                x = layout.to_rows(states[-1])  # so that gradients reach the collected state
-            x = layer(x, *arguments)
+            x = layer(side.note_state(x), *arguments)
         return x
+
+
+class Encoder(Stack, EncoderInterface):
+    """The left half of Figure 1."""
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        layers: list[nn.Module] = [EncoderLayer(config, index) for index in range(config.encoder_layers)]
+        super().__init__(config, config.vocab_size, layers)
+
+    def encode(self, source: Side) -> Tensor:
+        """The memory: a vector for each source token, which has seen the whole sentence."""
+        scope = source.attending_to(source, source.visible)
+        return self.run_layers(self.embed(source), source, scope)
+
+
+class Decoder(Stack, DecoderInterface):
+    """The right half of Figure 1, up to the last linear."""
+
+    def __init__(self, config: VanillaTransformerConfig) -> None:
+        layers: list[nn.Module] = [DecoderLayer(config, index) for index in range(config.decoder_layers)]
+        super().__init__(config, config.output_vocab_size, layers)
+
+    def decode(self, target: Side, source: Side, memory: Tensor) -> Tensor:
+        """A vector for each target token, which has seen the source and the target up to that token."""
+        earlier = causal_mask(target.positions, target.key_positions)
+        self_scope = target.attending_to(target, target.visible & earlier)
+        cross_scope = target.attending_to(source, source.visible)
+        return self.run_layers(self.embed(target), target, memory, self_scope, cross_scope)
 
 
 class EncoderLayer(GradientCheckpointingLayer):
@@ -104,12 +165,10 @@ class AddNorm(nn.LayerNorm):
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
         super().__init__(config.d_model)
-        self.dropout = config.dropout
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, sublayer_output: Tensor) -> Tensor:  # type: ignore[override]
-        if self.training and (kernels := training_kernels(x, sublayer_output)):  # the same, in one pass
-            return kernels.add_norm(x, sublayer_output, self)
-        return super().forward(x + dropout(sublayer_output, self.dropout, self.training))
+        return super().forward(x + self.dropout(sublayer_output))
 
 
 def attention_for(config: VanillaTransformerConfig, layer_index: int) -> MultiHeadAttention:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vanilla_transformer.convert.modes import evaluating
 from vanilla_transformer.data.tokenizer import readable_tokens
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.model.probing import evaluating
 from vanilla_transformer.translation.codec import make_codec
 from vanilla_transformer.translation.segments import Segmenter
 from vanilla_transformer.translation.translator import Translator

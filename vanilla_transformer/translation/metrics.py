@@ -45,7 +45,7 @@ def evaluate(
         bleu_metric(tokenize)  # a wrong name should not cost a whole translation run
     version = {"revision": revision} if revision else {}
     translator = Translator.from_pretrained(checkpoint, precision=precision, device=device, **version)
-    trained = (translator.model.config.source_language, translator.model.config.target_language)
+    trained = (translator.engine.facts.source_language, translator.engine.facts.target_language)
     if _is_other_side(source, *trained) or _is_other_side(target, *trained[::-1]):
         raise _wrong_direction(checkpoint, trained)
     source, target = source or trained[0], target or trained[1]

@@ -147,9 +147,6 @@ def _build_model(
 ) -> PreTrainedModel:
     """Layers read their dropout when they are built, so loaded weights move into a new model too."""
     config.dropout, config.label_smoothing = plan.dropout, plan.label_smoothing
-    if "_auto_class" not in vars(type(config)):
-        # A subclass inherits "save my source with me", which would publish the user's script with the model.
-        config._auto_class = None
     if start is not None:
         return rebuild(start, request.model_class or type(start), config)
     return (request.model_class or VanillaTransformerForConditionalGeneration)(config)

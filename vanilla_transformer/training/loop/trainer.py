@@ -19,10 +19,10 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
+from vanilla_transformer.backends.stand_ins.lending import int16_products
+from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
 from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
-from vanilla_transformer.kernels.int16 import int16_products
-from vanilla_transformer.kernels.memory import keeping_freed_memory
 from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.loop.collating import both_ways
@@ -151,8 +151,7 @@ class TranslationTrainer(Seq2SeqTrainer):
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        # Only for the step: validation and saving should find plain linear layers.
-        with int16_products(self.model) if self.plan.precision == "int16" else nullcontext():
+        with int16_products() if self.plan.precision == "int16" else nullcontext():
             loss = super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.reduce(loss).isfinite():  # summed, so that all processes stop together
             raise Diverged

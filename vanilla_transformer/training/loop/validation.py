@@ -12,7 +12,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.training.plan.recipes import MAX_VALIDATION_PAIRS
-from vanilla_transformer.translation.engine import Engine
 from vanilla_transformer.translation.metrics import score_translations
 from vanilla_transformer.translation.translator import Translator
 
@@ -60,12 +59,14 @@ class Validation:
         """BLEU, chrF and the loss without smoothing. Each pair goes to exactly one process."""
         state = PartialState()
         own = self.pairs[state.process_index :: state.num_processes]
-        model.eval()
-        log_probs = Engine(model).score([pair["input_ids"] for pair in own], [pair["labels"] for pair in own])
+        translator = Translator(model, self.tokenizer)
+        log_probs = translator.engine.score(
+            [pair["input_ids"] for pair in own], [pair["labels"] for pair in own]
+        )
         loss = -sum(gather_object([sum(sentence) for sentence in log_probs])) / self.tokens
         if not math.isfinite(loss):
             raise Diverged
-        translations = Translator(model, self.tokenizer, precision="fp32").translate(
+        translations = translator.translate(
             [pair["source"] for pair in own],
             num_beams=num_beams,
             batch_size=batch_size,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vanilla_transformer.kernels import int16
+from vanilla_transformer.backends.stand_ins.lending import int16_suits_this_cpu
 
 # Useful arithmetic a second in training. These are nominal, not measured on the spot, so that a command
 # plans the same run on a busy machine as on an idle one. The clock, not this guess, ends a timed run.
@@ -32,7 +32,7 @@ class Machine:
         precision = "bf16" if has_fast_bf16(device) else "fp32"
         if device.type != "cpu":
             return cls(GPU_FLOPS * processes, processes, precision)
-        if precision == "fp32" and int16.suits_this_cpu():
+        if precision == "fp32" and int16_suits_this_cpu():
             precision = "int16"
         flops = (
             CPU_THREAD_FLOPS * torch.get_num_threads() ** CPU_THREAD_SCALING * CPU_PRECISION_GAIN[precision]

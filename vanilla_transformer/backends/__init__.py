@@ -1,0 +1,1 @@
+"""Speed from outside the model. choice.py decides what runs; all of it follows the model's own code."""

@@ -1,0 +1,89 @@
+"""Runs a training kernel on as many threads as torch is set to use. Numba is imported on first use."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from vanilla_transformer.runtime.machine_code import announce_compilation
+from vanilla_transformer.runtime.sizes import LANES
+
+SMALLEST_KERNEL_INPUT = 8192  # values; less would not repay loading the kernels
+
+_pool = threading.Lock()  # not every one of Numba's pools may be entered twice
+_pool_process: int | None = None  # the one that started it
+_has_announced = False
+
+
+def suits_the_kernels(*rows: Any) -> bool:
+    """False too in a process that was forked after the pool started, as its threads do not follow."""
+    return (
+        all(
+            type(x) is Tensor
+            and x.is_cpu
+            and x.dtype in (torch.float32, torch.bfloat16)
+            and x.shape[-1] % LANES == 0
+            for x in rows
+        )
+        and rows[0].numel() >= SMALLEST_KERNEL_INPUT
+        and _pool_process in (None, os.getpid())
+    )
+
+
+def available_threads() -> int:
+    import numba
+
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def launch(kernel: Any, *arguments: Any) -> Any:
+    """Call `kernel(threads, *arguments)`."""
+    import numba
+
+    global _pool_process
+    threads, torch_threads = available_threads(), torch.get_num_threads()
+    with _pool:
+        numba.set_num_threads(threads)
+        if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
+            _pool_process = os.getpid()
+            torch.set_num_threads(torch_threads)
+        return kernel(threads, *arguments) if kernel.signatures else _first_call(kernel, threads, *arguments)
+
+
+def _first_call(kernel: Any, *arguments: Any) -> Any:
+    """Numba would run whatever is in its cache, damaged or not. So a digest is kept beside its files."""
+    global _has_announced
+    seal = Path(kernel.stats.cache_path or "", f"{kernel.py_func.__qualname__}.digest")
+
+    def files() -> list[Path]:
+        return sorted(seal.parent.glob(f"*.{seal.stem}-*.nb[ic]")) if kernel.stats.cache_path else []
+
+    def digest() -> bytes:
+        return xxhash.xxh3_128_digest(b"".join(file.read_bytes() for file in files()))
+
+    is_whole = False
+    with suppress(OSError):
+        is_whole = bool(files()) and seal.read_bytes() == digest()
+    if not is_whole:
+        for file in files():
+            file.unlink(missing_ok=True)
+        if not _has_announced:
+            announce_compilation("training")
+        _has_announced = True
+    result = kernel(*arguments)
+    if kernel.stats.cache_misses and kernel.stats.cache_path:
+        with suppress(OSError):
+            seal.write_bytes(digest())
+    return result
+
+
+def addresses(*tensors: Tensor) -> tuple[int, ...]:
+    """The caller keeps the tensors alive while a kernel uses these."""
+    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
+        raise ValueError("The kernels take contiguous tensors on the CPU.")
+    return tuple(tensor.data_ptr() for tensor in tensors)

@@ -1,0 +1,148 @@
+"""generate(): our beam search where it covers the call, and transformers' own loop elsewhere."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from .decoding import ModelFacts
+from .hf_settings import covered_options, merge_settings, to_search_options, without_unset
+from .hf_stock_loop import paper_decoding
+from .hf_workarounds import STOCK_DEFAULTS
+from .probing import has_hooks, is_compiling
+from .scope import padding_mask
+from .search import Hypothesis, SearchOptions
+from .steps import works_with_a_cache
+
+SEARCH_INPUTS = {"attention_mask", "decoder_input_ids", "labels"}  # stock ignores labels too
+# Where subclasses and PEFT's prefix tuning change transformers' loop.
+STOCK_METHODS = (
+    "prepare_inputs_for_generation",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_beam_search",
+    "_sample",
+)
+LATER_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[3:-1]
+
+
+class SearchGenerationMixin(GenerationMixin):
+    @torch.no_grad()
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *more: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' `generate`, with the same arguments and results."""
+        kwargs = without_unset(dict(zip(LATER_ARGUMENTS, more, strict=False)) | kwargs)
+        given = {} if generation_config is None else vars(generation_config)
+        settings, rest = merge_settings(vars(self.generation_config), given, kwargs)
+        chosen = {name: value for name, value in kwargs.items() if name not in rest}
+        rest = {name: value for name, value in rest.items() if value is not None}
+        if rest.get("synced_gpus") is False:  # Seq2SeqTrainer always passes it
+            del rest["synced_gpus"]
+        source = rest.pop("input_ids", None) if inputs is None else inputs
+        if source is not None and "attention_mask" not in rest:
+            rest["attention_mask"] = padding_mask(source, self.config.pad_token_id)
+        prefixes = _prefixes(rest.get("decoder_input_ids"), settings["decoder_start_token_id"])
+        prefix_length = len(prefixes[0]) if prefixes else 1
+        facts = ModelFacts.of(self.config)
+
+        options = covered_options(settings, facts, prefix_length)
+        if options and source is not None and rest.keys() <= SEARCH_INPUTS and not needs_the_stock_loop(self):
+            sources = _unpadded(source, rest["attention_mask"])
+            prefixes = prefixes or [[options.start_token]] * len(source)
+            if sources is not None and len(prefixes) == len(sources):
+                decoding = self.backend.decoding(self, len(sources) * options.num_beams)
+                results = decoding.search(sources, options, None, prefixes)
+                return _padded(results, prefixes, options, settings["pad_token_id"]).to(source.device)
+
+        changes = paper_decoding(
+            to_search_options(settings, facts, prefix_length), settings, rest, prefix_length
+        )
+        if not is_compiling() and not works_with_a_cache(self):
+            changes["use_cache"] = False
+            if source is not None:
+                rest["source_ids"] = source
+        if generation_config is not None and not chosen and self.generation_config.max_new_tokens is None:
+            generation_config = copy.deepcopy(generation_config)  # keywords beside it would draw a warning
+            vars(generation_config).update(changes)
+            changes = {}
+        return super().generate(source, generation_config, **chosen | changes | rest)
+
+    _unchanged_generate = generate
+
+    def prepare_inputs_for_generation(
+        self, *arguments: Any, source_ids: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """With `source_ids`, each step of transformers' loop runs the whole model, its encoder included."""
+        inputs = super().prepare_inputs_for_generation(*arguments, **kwargs)
+        return inputs if source_ids is None else inputs | {"input_ids": source_ids, "encoder_outputs": None}
+
+
+def changes_generate(model: Any) -> bool:
+    """Whoever searches without calling `generate` would pass by a change to it."""
+    return model.generate != model._unchanged_generate or changes_the_stock_loop(model)
+
+
+def changes_the_stock_loop(model: Any) -> bool:
+    """A subclass, a patch or PEFT has replaced a part of transformers' loop, which our search would skip."""
+    return any(
+        getattr(getattr(model, name, None), "__func__", None)
+        is not getattr(SearchGenerationMixin, name, None)
+        for name in STOCK_METHODS
+    )
+
+
+def needs_the_stock_loop(model: Any) -> bool:
+    # Hooks expect the batches of transformers' loop, and FSDP's expect all processes to step together.
+    misplaced_settings = vars(model.config).keys() & STOCK_DEFAULTS.keys() - {"use_cache"}  # it refuses these
+    return (
+        is_compiling()
+        or bool(misplaced_settings)
+        or changes_the_stock_loop(model)
+        or model.findings.get(
+            model, "observed", lambda: any(part.training or has_hooks(part) for part in model.modules())
+        )
+    )
+
+
+def _prefixes(decoder_input_ids: Tensor | None, start_token: Any) -> list[list[int]]:
+    """Forced prefixes, with the start token put in front where transformers would."""
+    prefixes = [] if decoder_input_ids is None else decoder_input_ids.tolist()
+    if all(prefix[:1] != [start_token] for prefix in prefixes):
+        return [[start_token, *prefix] for prefix in prefixes]
+    return prefixes
+
+
+def _unpadded(ids: Tensor, mask: Tensor) -> list[list[int]] | None:
+    """Each row's real tokens; None if a mask has a gap, as the tokens after it keep their positions."""
+    if ids.dim() != 2 or ids.is_floating_point() or mask.shape != ids.shape:
+        return None
+    sources = []
+    for row, real in zip(ids.tolist(), (mask != 0).tolist(), strict=True):
+        start = real.index(True) if any(real) else 0
+        stop = start + sum(real)
+        if any(real[stop:]):
+            return None
+        sources.append(row[start:stop])
+    return sources
+
+
+def _padded(
+    results: list[list[Hypothesis]], prefixes: list[list[int]], options: SearchOptions, pad_id: int | None
+) -> Tensor:
+    if pad_id is None:
+        pad_id = options.end_tokens[0] if options.end_tokens else -1
+    rows = [
+        prefix + (hypotheses[rank].tokens if rank < len(hypotheses) else [])
+        for prefix, hypotheses in zip(prefixes, results, strict=True)
+        for rank in range(options.num_results)
+    ]
+    width = max(map(len, rows), default=1)
+    return torch.tensor([row + [pad_id] * (width - len(row)) for row in rows]).long().view(-1, width)

@@ -1,0 +1,1 @@
+"""The kernels of a search. machine_code.py compiles them."""

@@ -1,0 +1,1 @@
+"""Pointers and short vectors for Numba, whose own vectorizer will not keep a tile of sums in registers."""
