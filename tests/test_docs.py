@@ -24,9 +24,11 @@ from vanilla_transformer.data.tokenizer import train_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-ENGLISH, CHINESE = ROOT / "docs/walkthrough.md", ROOT / "docs/walkthrough.zh.md"
-# The Chinese walkthrough has the English one's snippets, which a test below checks.
-RUNNABLE = [page for page in PAGES if page != CHINESE and any(b[0] == "python" for b in code_blocks(page))]
+CHINESE = [page for page in PAGES if page.name.endswith(".zh.md")]
+# A Chinese page has the English one's snippets, which a test below checks.
+RUNNABLE = [
+    page for page in PAGES if page not in CHINESE and any(b[0] == "python" for b in code_blocks(page))
+]
 
 SUBJECTS = {"A dog": "Ein Hund", "A man": "Ein Mann", "The woman": "Die Frau", "A child": "Ein Kind"}
 VERBS = {"runs": "rennt", "sleeps": "schläft", "plays": "spielt"}
@@ -70,7 +72,7 @@ def process(workspace, tmp_path_factory):
     """Its Hub is a stand-in on the loopback interface."""
     with running_hub() as hub:
         hub.add("your-name/en-de", workspace / "runs/en-de")
-        hub.add("Helsinki-NLP/opus-mt-en-de", save_marian(tmp_path_factory.mktemp("opus"), old=True))
+        hub.add("Helsinki-NLP/opus-mt-en-de", save_marian(tmp_path_factory.mktemp("opus"), old=True, tags=()))
         environment = hub.environment(tmp_path_factory.mktemp("home"))
         with ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), prepare_process, [environment]
@@ -91,13 +93,19 @@ def test_a_wrong_output_is_noticed(tmp_path):
         run_snippets(page, tmp_path)
 
 
-def test_both_walkthroughs_have_the_same_code_formulas_and_links():
+@pytest.mark.parametrize("chinese", CHINESE, ids=name_of)
+def test_a_chinese_page_has_the_english_ones_code_formulas_and_links(chinese):
     def shared_parts(page):
-        text = page.read_text(encoding="utf-8")
-        blocks = [(language, code) for language, _, code in code_blocks(page)]
-        return blocks, re.findall(r"\$\$.+\$\$", text), re.findall(r"\]\((?!#|walkthrough)(.+?)\)", text)
+        text = page.read_text(encoding="utf-8").replace(".zh.md", ".md")
+        blocks = [
+            (kind, re.sub(r" *# .*", "", code)) for kind, _, code in code_blocks(page) if kind != "text"
+        ]
+        return blocks, re.findall(r"\$\$.+\$\$", text), re.findall(r"\]\((?!#)(.+?)\)", text)
 
-    assert shared_parts(CHINESE) == shared_parts(ENGLISH)
+    assert shared_parts(chinese) == shared_parts(chinese.with_name(chinese.name.replace(".zh", "")))
+    for kind, _, code in code_blocks(chinese):
+        for remark in [code] if kind == "text" else re.findall(r"# .*", code):
+            assert re.search("[\u4e00-\u9fff]", remark), remark
 
 
 def our_commands(script):
