@@ -36,6 +36,12 @@ def test_a_file_as_people_save_it_gives_the_same_lines(encoding, ending, last):
     assert read(io.BytesIO((ending.join(LINES) + last).encode(encoding))) == LINES
 
 
+@pytest.mark.parametrize("line", ["It’s a dog.", "A man’s dog is 20 °C warm.", "A piñata.", "£5 for a dog"])
+def test_a_little_windows_text_is_not_taken_for_a_rare_code_page(line):
+    lines = ["plain"] * 100 + [line]
+    assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines
+
+
 def test_the_encoding_is_decided_where_ascii_ends():
     lines = ["plain"] * (BLOCK_BYTES // 3) + LINES
     assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines

@@ -7,6 +7,7 @@ from vanilla_transformer.errors import UserError
 
 EVIDENCE_BYTES = 200_000  # as much as chardet looks at
 TIE = 0.999  # of the best encoding's confidence
+CLEAR_LEAD = 0.04  # in confidence; on a line or two, a rare code page often leads by less, through chance
 
 
 def is_plain(block: bytes) -> bool:
@@ -35,8 +36,10 @@ def detect_encoding(block: bytes, rest: io.BufferedIOBase, name: str, declared: 
         raise UserError(
             f"Cannot read {name}, which does not look like text: save it as UTF-8, or give --encoding."
         )
-    # Windows-1252 ties with many rarer code pages, and is then nearly always the right one.
-    for other in others if encoding != "cp1252" else []:
+    common = chardet.detect(text, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)
+    if common["encoding"] == "cp1252" and best["confidence"] - common["confidence"] < CLEAR_LEAD:
+        return "cp1252"  # by far the commonest: "It’s" is likelier than the Mac's "Itís"
+    for other in others:
         rival = other["encoding"] if other["confidence"] >= TIE * best["confidence"] else None
         if rival and _differ_in_a_letter(text, encoding, rival):
             raise UserError(f"Cannot tell whether {name} is in {encoding} or {rival}: give --encoding.")
