@@ -47,4 +47,6 @@ def test_only_a_hub_id_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for local in ("secret/train", tmp_path / "secret" / "train", str(tmp_path / "secret" / "train")):
         assert describe_origin(local) == {"name": "local files", "on_hub": False}
+    (tmp_path / "clients.zip").touch()
+    assert describe_origin("clients.zip/merger") == {"name": "local files", "on_hub": False}
     assert describe_origin("wmt/wmt14") == {"name": "wmt/wmt14", "on_hub": True}

@@ -7,5 +7,5 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)  # owner/name, 
 
 
 def is_hub_id(name: str) -> bool:
-    """A local folder with the owner's name hides the id, so that a mistyped path is not sent to the Hub."""
-    return bool(HUB_ID.fullmatch(name)) and not Path(name).parent.is_dir()
+    """A folder or zip with the owner's name hides the id, so that a local path is never made public."""
+    return bool(HUB_ID.fullmatch(name)) and not Path(name).parent.exists()
