@@ -91,6 +91,12 @@ def test_evaluate_takes_other_names_for_the_models_languages(checkpoint):
         assert evaluate(checkpoint, corpus, *names) == evaluate(checkpoint, corpus)
 
 
+@pytest.mark.parametrize("names", [("from", "to"), ("src", "mt")])
+def test_evaluate_takes_columns_whose_names_look_like_language_codes(names, checkpoint):
+    corpus = Dataset.from_dict({names[0]: ["dog"], names[1]: ["狗"]})
+    assert evaluate(checkpoint, corpus, *names)["segments"] == 1
+
+
 def test_evaluate_hands_on_the_revision_and_the_options(checkpoint, translator, monkeypatch):
     seen = {}
     monkeypatch.setattr(

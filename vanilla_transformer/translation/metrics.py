@@ -51,7 +51,7 @@ def evaluate(
     source, target = source or trained[0], target or trained[1]
     pairs = read_corpus(corpus, source, target, encoding=encoding, split=split).to_dict()
     has_tag = translate_options.get("language_tag") or pairs["source"][0].startswith(">>")
-    if not has_tag and _are_other_languages(target, trained[1]):
+    if not has_tag and _targets_differ((source, target), trained):
         raise _wrong_direction(checkpoint, trained)
     translations = translator.translate_stream(
         pairs["source"], split_sentences=split_sentences, **translate_options
@@ -70,9 +70,15 @@ def _is_same(asked: str | None, trained: str | None) -> bool:
     return asked.casefold() == trained.casefold() or same_language(asked, trained)
 
 
-def _are_other_languages(asked: str | None, trained: str | None) -> bool:
-    codes = {language.code if (language := parse_language(str(name))) else None for name in (asked, trained)}
-    return len(codes) == 2 and codes.isdisjoint({None, "mul"}) and codes != {"no", "nb"}
+def _targets_differ(*directions: tuple[str | None, str | None]) -> bool:
+    codes = set()
+    for direction in directions:
+        source, target = (parse_language(str(name)) for name in direction)
+        # Beside "from" or "src", the columns "to" and "mt" are not Tongan and Maltese.
+        if not source or not target or direction[0] == "src":
+            return False
+        codes.add(target.code)
+    return len(codes) == 2 and "mul" not in codes and codes != {"no", "nb"}
 
 
 def _wrong_direction(checkpoint: object, trained: tuple[str | None, str | None]) -> UserError:
