@@ -41,6 +41,17 @@ def test_the_users_text_stays_text(unbroken, tmp_path, text):
     assert sum(" ".join(text.split()) in part for part in plain) == 4  # title, language, corpus, validation
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "codes"),
+    [("English", "deu_Latn", ["en", "de"]), ("bzd", "es", ["bzd", "es"]), ("in", "out", None)],
+)
+def test_the_card_names_languages_by_their_codes(unbroken, tmp_path, source, target, codes):
+    summary = json.loads((unbroken / "training_summary.json").read_text())
+    config = VanillaTransformerConfig(source_language=source, target_language=target)
+    write_card(tmp_path, config, "model", None, summary)
+    assert ModelCard.load(tmp_path / "README.md").data.language == codes
+
+
 def test_only_a_hub_id_is_named(tmp_path, monkeypatch):
     (tmp_path / "secret").mkdir()
     (tmp_path / "secret" / "train.en").touch()

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from vanilla_transformer.errors import one_line
 from vanilla_transformer.model.hf_subclasses import STOCK_NAMES
 from vanilla_transformer.text.hub_ids import is_hub_id
+from vanilla_transformer.text.languages import language_code
 
 CARD = """\
 ---
@@ -158,7 +159,8 @@ def _write(
     language_tag: str | None = None,
 ) -> None:
     source, target = (getattr(config, f"{side}_language", None) for side in ("source", "target"))
-    codes = [re.split("[-_]", language.lower())[0] for language in (source, target) if language]
+    sides = [side.lower() for side in (source, target) if side]
+    codes = [language_code(side) or re.split("[-_]", side)[0] for side in sides]  # Babel lacks rare ones
     codes = [code for code in codes if re.fullmatch("[a-z]{2,3}", code) and code not in NOT_LANGUAGES]
     card_data = ModelCardData(
         language=list(dict.fromkeys(codes)) or None,
