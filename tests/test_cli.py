@@ -135,7 +135,7 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
             | {"revision": "v2", "language_tag": "deu", "max_steps": -1},
         ),
         ("demo", "training.demo.run_demo", {}),
-        ("demo --output o", "training.demo.run_demo", {"output": "o"}),
+        ("demo --output o --overwrite", "training.demo.run_demo", {"output": "o", "overwrite": True}),
         (
             "convert a b --to marian",
             "convert.run.convert",

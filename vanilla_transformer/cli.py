@@ -186,6 +186,7 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
 
     add = add_command(demo, "Train and try a small English-Chinese model, with no download.")
     add("--output", metavar="DIR", help="the model's folder")
+    add("--overwrite", action="store_true", help="replace a model that is already in DIR")
 
     add = add_command(convert, "Import a Marian (OPUS-MT) checkpoint, or export one of ours.")
     add("source", metavar="SOURCE", help="a folder or Hub id")

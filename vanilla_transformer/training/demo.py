@@ -17,7 +17,7 @@ MODEL = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 64, "d_ff": 128, "
 PLAN = {"max_steps": 500, "batch_tokens": 600, "learning_rate": 0.008, "dropout": 0.0, "eval_steps": 100}
 
 
-def run_demo(output: str | os.PathLike[str] | None = None) -> float:
+def run_demo(output: str | os.PathLike[str] | None = None, overwrite: bool = False) -> float:
     """Train into `output` or a new temporary folder. Returns the share of exact held-out translations."""
     folder = Path(
         tempfile.mkdtemp(prefix="vanilla-transformer-demo-") if output is None else output
@@ -31,6 +31,7 @@ def run_demo(output: str | os.PathLike[str] | None = None) -> float:
         corpus.skip(TEST_PAIRS + VALIDATION_PAIRS),
         validation=validation,
         output=folder,
+        overwrite=overwrite,
         source="en",
         target="zh",
         preset="tiny",
