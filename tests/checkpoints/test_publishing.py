@@ -26,7 +26,9 @@ def writer(text, names=NAMES):
 
 
 def texts(folder):
-    return {file.name: file.read_text() for file in folder.iterdir() if file.name != RECORD}
+    return {
+        file.name: file.read_text() for file in folder.iterdir() if file.is_file() and file.name != RECORD
+    }
 
 
 @pytest.fixture
@@ -72,6 +74,18 @@ def test_the_users_file_in_the_place_of_an_earlier_releases_is_theirs(released):
         (released / name).write_text("mine")
     write_whole(released, writer("new", NAMES[:2]), overwrite=True)
     assert texts(released) == dict.fromkeys(NAMES[:2], "new") | {"README.md": "mine", "settings.py": "mine"}
+
+
+def test_edits_to_an_earlier_releases_card_and_code_are_kept(released):
+    edited = {name: (released / name).read_text() for name in ("README.md", "attention.py")}
+    for name, text in edited.items():
+        edited[name] = text.replace("\n\n", "\n\n# mine\n\n", 1)
+        (released / name).write_text(edited[name])
+    for text in ("new", "newer"):
+        write_whole(released, writer(text), overwrite=True)
+    [kept] = released.glob("replaced-*")
+    assert texts(kept).items() >= edited.items()
+    assert texts(released) == dict.fromkeys(NAMES, "newer")
 
 
 def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(tmp_path):

@@ -1,6 +1,7 @@
 """A run that failed, or that has learned nothing, replaces no model."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -35,6 +36,8 @@ def test_a_model_that_translates_replaces_an_earlier_releases_whole(good, tmp_pa
     toy_train(tmp_path / "fresh", from_checkpoint=good, max_steps=2)
     summary = toy_train(good, from_checkpoint=good, max_steps=2, overwrite=True)
     assert verdict.translates(summary) and same_weights(good, tmp_path / "fresh")
+    [kept] = good.glob("replaced-*")
+    shutil.rmtree(kept)
     assert contents(good).keys() == contents(tmp_path / "fresh").keys()
 
 

@@ -30,6 +30,12 @@ def our_files(folder: Path) -> set[str]:
     return unchanged | (present & _recognize(folder) - record.keys())
 
 
+def perhaps_edited(folder: Path) -> set[str]:
+    """Our card and code where no record has their digests, so that an edit would not show."""
+    unrecorded = our_files(folder) - read_json(folder / RECORD).keys()
+    return {name for name in unrecorded if name.endswith(AUTHORED_SUFFIXES)}
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """Empty if the file is missing or holds anything but a JSON object, as a user's file may."""
     try:

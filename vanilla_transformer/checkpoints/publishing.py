@@ -4,16 +4,21 @@ The model is written to a staging folder first, so a failure leaves the destinat
 that we wrote are ever replaced, and a mix of two models can never be loaded.
 """
 
+import filecmp
 import json
+import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vanilla_transformer.checkpoints.ownership import RECORD, describe, our_files
+from vanilla_transformer.checkpoints.ownership import RECORD, describe, our_files, perhaps_edited
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.files import flush_to_disk, keep_mode, sole_writer, written_whole
+
+logger = logging.getLogger(__name__)
 
 # We write none of these, but `from_pretrained` would apply them to the new model.
 APPLIED_ON_LOADING = ("adapter_config.json", "added_tokens.json", "special_tokens_map.json")
@@ -102,6 +107,7 @@ def publish(staged: Path, folder: Path, overwrite: bool) -> None:
     has_begun = len(waiting) < len(record)
     check_room(folder, waiting, overwrite or has_begun)
 
+    _keep_what_may_be_edited(folder, staged)
     old = our_files(folder)
     for name in waiting:
         keep_mode(folder / name, staged / name)
@@ -113,6 +119,16 @@ def publish(staged: Path, folder: Path, overwrite: bool) -> None:
         (staged / name).replace(folder / name)
     _write_record(folder, record)
     (staged / "config.json").replace(folder / "config.json")
+
+
+def _keep_what_may_be_edited(folder: Path, staged: Path) -> None:
+    names = perhaps_edited(folder)
+    names -= set(filecmp.cmpfiles(folder, staged, names, shallow=False)[0])
+    if names:
+        kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
+        for name in names:
+            shutil.copy2(folder / name, kept)
+        logger.warning(f"The earlier model's card and code are kept in {kept}, in case you edited them.")
 
 
 def _write_record(folder: Path, record: dict[str, str | None]) -> None:
