@@ -36,7 +36,7 @@ from vanilla_transformer import (
     read_corpus,
 )
 from vanilla_transformer.checkpoints.loading import load_checkpoint
-from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, vocabularies
+from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, tokens_by_id
 from vanilla_transformer.convert.marian import to_marian
 from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.translation.metrics import score_translations
@@ -117,6 +117,7 @@ def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[flo
         )
         for inter, intra in {(1, threads), (threads, 1)}
     }
+    torch.set_num_threads(threads)  # making an engine has set OpenMP's count, which ours follows
     ratios = []
     for bulk, beams in itertools.product((False, True), (1, 4)):
         sizes = (
@@ -133,6 +134,7 @@ def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[flo
         setting = best({name: [work.rate(engine, bulk)] for name, engine in engines.items()}, "")
         pair = {"ours": translate, "peer": engines[setting]}
         rates = in_turn({name: lambda _, e=e, b=bulk: work.rate(e, b) for name, e in pair.items()}, rounds)
+        assert torch.get_num_threads() == threads
         ratios.append(median_ratio(rates["ours"], rates["peer"]))
         bleu = " / ".join(map(work.bleu, pair.values())) if bulk and work.references else ""
         medians = map(statistics.median, rates.values())
@@ -166,14 +168,26 @@ def against_marian(work: Workload, rounds: int) -> None:
         print_row([work.name, size, *map(statistics.median, rates.values()), f"{ratio:.2f}"])
 
 
-def cold_start(work: Workload, engine: str, precision: str) -> tuple[str, float]:
+def cold_start(work: Workload, engine: str, precision: str) -> tuple[float, float]:
     """Seconds from starting Python to the first translation, and the peak resident megabytes."""
     program = f"import sys\nfolder, precision, text = sys.argv[1:]{COLD_STARTS[engine]}\n"
     program += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     folder = work.checkpoint if engine == "ours" else work.exported
     start = time.perf_counter()
     kilobytes = subprocess.check_output([sys.executable, "-c", program, folder, precision, work.sources[0]])
-    return f"{time.perf_counter() - start:.1f}", json.loads(kilobytes) / 1024
+    return time.perf_counter() - start, json.loads(kilobytes) / 1024
+
+
+def starting_up(work: Workload, precision: str, rounds: int) -> None:
+    for engine in COLD_STARTS:
+        cold_start(work, engine, precision)  # fills our cache, and the system's cache of files
+    starts = [[cold_start(work, engine, precision) for engine in COLD_STARTS] for _ in range(3 * rounds)]
+    cells = []
+    for measure, digits in ((0, 2), (1, 0)):
+        ours, theirs = ([pair[engine][measure] for pair in starts] for engine in (0, 1))
+        cells += [f"{statistics.median(values):.{digits}f}" for values in (ours, theirs)]
+        cells.append(f"{median_ratio(ours, theirs):.2f}")
+    print_row([work.name, precision, *cells])
 
 
 def growth(work: Workload, length: int) -> tuple[float, float]:
@@ -214,7 +228,7 @@ def workloads(options: argparse.Namespace, scratch: Path) -> list[Workload]:
         model, tokenizer = load_checkpoint(checkpoint)
         model.generation_config.suppress_tokens = None  # exported as a bias, which would slow the peer
         exported = scratch / f"{name} for CTranslate2"
-        save_ctranslate2(model, exported, *vocabularies(model, tokenizer))
+        save_ctranslate2(model, exported, *tokens_by_id(model, tokenizer))
         tokenizer.backend_tokenizer.save(str(exported / "tokenizer.json"))
         chosen.append(Workload(name, checkpoint, exported, list(sources), references, singles))
     return chosen
@@ -248,14 +262,11 @@ def main() -> None:
                 against_marian(work, options.rounds)
             print()
         if "start" in options.tables:
-            print_row(
-                ["Model", "Precision", "Ours, s", "Ours, MB", "CTranslate2, s", "CTranslate2, MB"],
-                header=True,
-            )
+            columns = ["Ours, s", "CTranslate2, s", "Ratio", "Ours, MB", "CTranslate2, MB", "Ratio"]
+            print_row(["Model", "Precision", *columns], header=True)
             for work, precision in cases:
                 if work.name != "long":
-                    cells = [cell for engine in COLD_STARTS for cell in cold_start(work, engine, precision)]
-                    print_row([work.name, precision, *cells])
+                    starting_up(work, precision, options.rounds)
         if "length" in options.tables:
             print()
             print_row([f"Tokens ({chosen[0].name}, beam 4)", "ms", "Added MB"], header=True)

@@ -73,7 +73,8 @@ class SearchGenerationMixin(GenerationMixin):
             generation_config = copy.deepcopy(generation_config)  # keywords beside it would draw a warning
             vars(generation_config).update(changes)
             changes = {}
-        return super().generate(source, generation_config, **chosen | changes | rest)
+        with self.backend.standing_in(self):  # once, not at every step
+            return super().generate(source, generation_config, **chosen | changes | rest)
 
     _unchanged_generate = generate
 

@@ -54,7 +54,9 @@ class DeferredLogits(Tensor):
         if not is_plain or reduction != "sum" or labels.dtype != torch.long:
             return None
         counted = (labels != ignore_index).nonzero().squeeze(1)
-        return FusedLoss.apply(x[counted], weight, bias, labels[counted], label_smoothing, self.products)
+        if len(counted) < len(labels):
+            x, labels = x.index_select(0, counted), labels[counted]
+        return FusedLoss.apply(x, weight, bias, labels, label_smoothing, self.products)
 
 
 def _computed(value: Any) -> Any:

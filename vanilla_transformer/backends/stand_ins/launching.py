@@ -52,7 +52,7 @@ def launch(kernel: Any, *arguments: Any) -> Any:
         if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
             _pool_process = os.getpid()
             torch.set_num_threads(torch_threads)
-        return kernel(threads, *arguments) if kernel.signatures else _first_call(kernel, threads, *arguments)
+        return kernel(threads, *arguments) if kernel.overloads else _first_call(kernel, threads, *arguments)
 
 
 def _first_call(kernel: Any, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ It takes the numbers in the formula, such as attention's scale, from the trace.
 import inspect
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -292,6 +292,7 @@ def _suits_int16(x: Tensor, weight: Tensor) -> bool:
     return is_plain and not x.is_inference() and suits_the_kernels(x)
 
 
+@cache
 def _kernels(name: str) -> ModuleType:
     """Imported on first use, as they bring in Numba."""
     return import_module(f".{name}", __package__)
