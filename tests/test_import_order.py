@@ -2,6 +2,9 @@
 
 import ast
 import importlib.util
+import re
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -63,3 +66,23 @@ def test_a_part_imports_only_from_those_before_it(part):
     for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
         package = ".".join(file.parent.relative_to(PACKAGE.parent).parts)
         assert imported_parts(file.read_text(encoding="utf-8"), package) <= allowed, file
+
+
+def test_no_two_files_share_a_name():
+    names = Counter(file.name for file in PACKAGE.rglob("*.py"))
+    # A folder's run.py is the function behind its command.
+    assert {name for name, count in names.items() if count > 1} == {"__init__.py", "run.py"}
+
+
+def siblings_of(name):
+    return re.findall(r"from \.(\w+) import", (PACKAGE / f"model/{name}.py").read_text(encoding="utf-8"))
+
+
+def test_the_models_files_import_each_other_in_no_circle():
+    graph = {file.stem: siblings_of(file.stem) for file in PACKAGE.glob("model/[!_]*.py")}
+    assert list(TopologicalSorter(graph).static_order())[-1] == "modeling"  # which thus brings all the others
+
+
+@pytest.mark.parametrize("name", ["transformer", "attention", "embedding", "scope", "loss"])
+def test_the_papers_files_know_of_no_backend(name):
+    assert not re.search("backend|kernel", (PACKAGE / f"model/{name}.py").read_text(encoding="utf-8"))

@@ -35,9 +35,11 @@ def kernels() -> Kernels:
         return _load()
 
 
+@functools.cache
 def announce_compilation(purpose: str) -> None:
+    """Once in a process."""
     logger.warning(
-        f"Compiling the {purpose} kernels for this processor. This happens once, and takes a moment."
+        f"Compiling the {purpose} kernels for this processor. This happens once, and takes about 20 seconds."
     )
 
 

@@ -17,7 +17,7 @@ SMALLEST_KERNEL_INPUT = 8192  # values; less would not repay loading the kernels
 
 _pool = threading.Lock()  # not every one of Numba's pools may be entered twice
 _pool_process: int | None = None  # the one that started it
-_has_announced = False
+_asked = threading.local()  # how many threads this one has asked Numba for, as asking is slow
 
 
 def suits_the_kernels(*rows: Any) -> bool:
@@ -48,7 +48,9 @@ def launch(kernel: Any, *arguments: Any) -> Any:
     global _pool_process
     threads, torch_threads = available_threads(), torch.get_num_threads()
     with _pool:
-        numba.set_num_threads(threads)
+        if getattr(_asked, "threads", None) != threads:
+            numba.set_num_threads(threads)
+            _asked.threads = threads
         if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
             _pool_process = os.getpid()
             torch.set_num_threads(torch_threads)
@@ -57,7 +59,15 @@ def launch(kernel: Any, *arguments: Any) -> Any:
 
 def _first_call(kernel: Any, *arguments: Any) -> Any:
     """Numba would run whatever is in its cache, damaged or not. So a digest is kept beside its files."""
-    global _has_announced
+    from numba.core import event
+
+    class Notice(event.Listener):
+        def on_start(self, _: Any) -> None:
+            announce_compilation("training")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
     seal = Path(kernel.stats.cache_path or "", f"{kernel.py_func.__qualname__}.digest")
 
     def files() -> list[Path]:
@@ -72,10 +82,8 @@ def _first_call(kernel: Any, *arguments: Any) -> Any:
     if not is_whole:
         for file in files():
             file.unlink(missing_ok=True)
-        if not _has_announced:
-            announce_compilation("training")
-        _has_announced = True
-    result = kernel(*arguments)
+    with event.install_listener("numba:compile", Notice()):
+        result = kernel(*arguments)
     if kernel.stats.cache_misses and kernel.stats.cache_path:
         with suppress(OSError):
             seal.write_bytes(digest())
