@@ -51,7 +51,7 @@ class DeferredLogits(Tensor):
     ) -> Tensor | None:
         x, weight, bias = self.operands
         is_plain = all(value is None for value in others.values()) and labels.shape == x.shape[:1]
-        if not is_plain or reduction != "sum" or labels.dtype != torch.long:
+        if not is_plain or torch.is_inference_mode_enabled() or reduction != "sum" or labels.dtype != torch.long:
             return None
         counted = (labels != ignore_index).nonzero().squeeze(1)
         if len(counted) < len(labels):
@@ -148,10 +148,9 @@ class FusedLoss(torch.autograd.Function):
         return *gradients, None, None, None
 
 
+@torch.enable_grad()
 def _loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """The gradient with respect to the logits is the predicted distribution minus the target one."""
-    log_probs = logits.log_softmax(dim=1)  # [rows, vocabulary]
-    labels = labels[:, None]
-    loss = -(1 - smoothing) * log_probs.gather(1, labels).sum() - smoothing * log_probs.mean(dim=1).sum()
-    gradient = log_probs.exp_().sub_(smoothing / logits.shape[1])
-    return loss, gradient.scatter_add_(1, labels, gradient.new_full(labels.shape, smoothing - 1))
+    """The cross-entropy that the model asked for, on a few rows."""
+    logits = logits.detach().requires_grad_()
+    loss = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    return loss.detach(), torch.autograd.grad(loss, logits)[0]
