@@ -28,6 +28,7 @@ from vanilla_transformer.model.probing import has_hooks, is_compiling
 from vanilla_transformer.model.search import Steps
 from vanilla_transformer.model.steps import TorchDecoding
 from vanilla_transformer.model.watching import Snapshot
+from vanilla_transformer.runtime import store
 from vanilla_transformer.runtime.kernel_steps import TooLong
 from vanilla_transformer.runtime.lowering import Code
 from vanilla_transformer.runtime.program import Unsupported
@@ -38,6 +39,9 @@ WORTH_A_COPY = 32  # from this many hypotheses on, the faster product repays lay
 EAGER = 'attn_implementation is "eager"'
 
 _code_as_imported = Snapshot([VanillaTransformerForConditionalGeneration])
+store.source_digest(
+    *store.PROGRAM_SOURCES
+)  # kept from now on, so that a later edit of the files cannot count
 
 
 @functools.cache
@@ -122,8 +126,8 @@ def describe_backend(model: Any) -> str:
 
 
 def code_is_as_imported() -> bool:
-    """Nobody has patched the model's classes, or a function that they call, in this process."""
-    return not _code_as_imported.has_changed(None)
+    """The package's source alone decides what the model computes: nothing is patched in this process."""
+    return not _code_as_imported.reaches_outside and not _code_as_imported.has_changed(None)
 
 
 def _is_eager(model: Any) -> bool:

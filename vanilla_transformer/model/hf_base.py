@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
@@ -46,9 +47,22 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
             return kind.from_pretrained(pretrained_model_name_or_path, *arguments, **options)
         loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **options)
         model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
+        _restore_unsaved_tensors(model)
         if model.can_generate():
             model.generation_config = mended_generation_config(model.generation_config, model.config)
         return loaded
+
+    def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
+        """As in transformers, but a weight that several layers share is saved under each of its names."""
+        owners: dict[int, str] = {}
+        weights = self.named_parameters(remove_duplicate=False)
+        aliases = {name for name, weight in weights if owners.setdefault(id(weight), name) != name}
+        if aliases := aliases - self.all_tied_weights_keys.keys():
+            state = options.get("state_dict") or self.state_dict()
+            options["state_dict"] = {
+                name: value.clone() if name in aliases else value for name, value in state.items()
+            }
+        super().save_pretrained(save_directory, *arguments, **options)
 
     def _init_weights(self, module: nn.Module) -> None:
         # The paper names no scheme. Half of Xavier's scale starts each sublayer small beside its
@@ -63,6 +77,26 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
             init.ones_(module.weight)
         if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
             init.zeros_(module.bias)
+
+
+def _restore_unsaved_tensors(model: Any) -> None:
+    """transformers loads into a model without values. A tensor that is computed in `__init__` and not saved,
+    such as a table of positions, would stay so. It is taken from a second model, built in the usual way.
+    """
+    saved = model.state_dict().keys()
+    unsaved = [
+        (path, name)
+        for path, module in model.named_modules()
+        for name, value in [*module.named_buffers(recurse=False), *vars(module).items()]
+        if isinstance(value, torch.Tensor) and f"{path}.{name}".lstrip(".") not in saved
+    ]
+    if unsaved:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            fresh = type(model)(model.config)
+        for path, name in unsaved:
+            module, value = model.get_submodule(path), getattr(fresh.get_submodule(path), name)
+            placed = getattr(module, name)
+            setattr(module, name, value if placed.is_meta else value.to(placed))
 
 
 def _saved_architectures(name: Any, options: dict[str, Any]) -> list[str] | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from .decoding import ModelFacts
 from .hf_settings import covered_options, merge_settings, to_search_options, without_unset
@@ -15,9 +16,13 @@ from .hf_workarounds import STOCK_DEFAULTS
 from .probing import has_hooks, is_compiling
 from .scope import padding_mask
 from .search import Hypothesis, SearchOptions
-from .steps import works_with_a_cache
+from .steps import plain_logits, works_with_a_cache
 
-SEARCH_INPUTS = {"attention_mask", "decoder_input_ids", "labels"}  # stock ignores labels too
+SEARCH_INPUTS = {
+    "attention_mask",
+    "decoder_input_ids",
+    "labels",
+}  # Trainer passes labels; no search reads them
 # Where subclasses and PEFT's prefix tuning change transformers' loop.
 STOCK_METHODS = (
     "prepare_inputs_for_generation",
@@ -65,25 +70,41 @@ class SearchGenerationMixin(GenerationMixin):
         changes = paper_decoding(
             to_search_options(settings, facts, prefix_length), settings, rest, prefix_length
         )
+        model = self
         if not is_compiling() and not works_with_a_cache(self):
             changes["use_cache"] = False
             if source is not None:
-                rest["source_ids"] = source
+                model, rest["source_ids"] = with_the_source_at_each_step(self), source
         if generation_config is not None and not chosen and self.generation_config.max_new_tokens is None:
             generation_config = copy.deepcopy(generation_config)  # keywords beside it would draw a warning
             vars(generation_config).update(changes)
             changes = {}
         with self.backend.standing_in(self):  # once, not at every step
-            return super().generate(source, generation_config, **chosen | changes | rest)
+            return super(SearchGenerationMixin, model).generate(
+                source, generation_config, **chosen | changes | rest
+            )
 
     _unchanged_generate = generate
 
-    def prepare_inputs_for_generation(
-        self, *arguments: Any, source_ids: Tensor | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        """With `source_ids`, each step of transformers' loop runs the whole model, its encoder included."""
-        inputs = super().prepare_inputs_for_generation(*arguments, **kwargs)
-        return inputs if source_ids is None else inputs | {"input_ids": source_ids, "encoder_outputs": None}
+
+def with_the_source_at_each_step(model: Any) -> Any:
+    """The same model for transformers' loop, which would otherwise run the encoder once, outside `forward`."""
+
+    def forward(source_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor, **kwargs: Any) -> Any:
+        inputs = {
+            "input_ids": source_ids,
+            "attention_mask": attention_mask,
+            "decoder_input_ids": decoder_input_ids,
+        }
+        if wanted := {
+            name: True for name in ("output_attentions", "output_hidden_states") if kwargs.get(name)
+        }:
+            return model.forward(**inputs, **wanted, use_cache=False)
+        return Seq2SeqLMOutput(logits=plain_logits(model.forward, **inputs))
+
+    twin = copy.copy(model)
+    twin.forward = forward
+    return twin
 
 
 def changes_generate(model: Any) -> bool:
@@ -102,7 +123,8 @@ def changes_the_stock_loop(model: Any) -> bool:
 
 def needs_the_stock_loop(model: Any) -> bool:
     # Hooks expect the batches of transformers' loop, and FSDP's expect all processes to step together.
-    misplaced_settings = vars(model.config).keys() & STOCK_DEFAULTS.keys() - {"use_cache"}  # it refuses these
+    # Generation settings in the model's config are a mistake, for which that loop has the error message.
+    misplaced_settings = vars(model.config).keys() & STOCK_DEFAULTS.keys() - {"use_cache"}
     return (
         is_compiling()
         or bool(misplaced_settings)

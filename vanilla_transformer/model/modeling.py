@@ -24,7 +24,8 @@ class VanillaTransformerModel(Transformer):
 
     def __init__(self, config: VanillaTransformerConfig) -> None:
         super().__init__(config)
-        if config.decoder_start_token_id == config.pad_token_id:  # OPUS-MT: reading it must not train it
+        # OPUS-MT starts a target with the padding token, whose embedding gets no gradient from that use.
+        if config.decoder_start_token_id == config.pad_token_id:
             for stack in (self.encoder, self.decoder):
                 stack.embed_tokens.padding_idx = config.pad_token_id
         if config.target_vocab_size is None:
@@ -156,7 +157,7 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
         fields = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         if not loss_only:
             fields["logits"] = layout.to_grid(logits)
-            if needed is None:  # a view, through which the loss's gradient reaches the returned logits
+            if needed is None:  # take the loss from the returned logits, so that they get its gradient
                 logits = layout.to_rows(fields["logits"])
         if labels is not None:
             labels = layout.to_rows(labels.to(hidden.device))
@@ -166,7 +167,7 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
             fields["loss"] = loss / torch.as_tensor(label_count, device=loss.device).clamp(min=1)
         return Seq2SeqLMOutput(**fields)
 
-    _unchanged_forward = forward
+    _unchanged_forward = forward  # to tell whether it has been overridden or patched
 
     def _may_drop_logits(self) -> bool:
         """Not if a hook, a subclass or a patch stands between `forward` and Trainer, as it may read them."""

@@ -1,12 +1,15 @@
-"""Running a model on trial to find something out, without a trace, and remembering the answer."""
+"""Running a model on trial to find something out, leaving it as it was, and remembering the answer."""
 
+import random
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,9 +17,11 @@ from .watching import GLOBAL_HOOKS, HOOKS, Snapshot
 
 Answer = TypeVar("Answer")
 
+RESTLESS, RESTLESS_PAUSE = 4, 100  # changes in a row, and the calls after which it is looked at again
+
 on_trial: ContextVar[bool] = ContextVar("on_trial", default=False)  # if so, all runs just as it is written
 _lock = threading.RLock()
-_evaluations: dict[int, tuple[int, list[nn.Module]]] = {}  # by model: how many run, and what was training
+_evaluations: dict[int, tuple[int, dict[nn.Module, bool]]] = {}  # by model: how many run, and the old modes
 
 
 class Findings:
@@ -24,19 +29,33 @@ class Findings:
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, tuple[Snapshot, Any]] = {}
+        self._changes_in_a_row: Counter[Hashable] = Counter()
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Findings, ()  # a copy of the model starts afresh
 
     def get(
-        self, model: Any, question: Hashable, find: Callable[[], Answer], weights: bool = False
+        self,
+        model: Any,
+        question: Hashable,
+        find: Callable[[], Answer],
+        weights: bool = False,
+        if_restless: Any = None,
     ) -> Answer:
-        """With `weights`, the answer is found again after the weights have been trained."""
+        """With `weights`, the answer is found again after the weights have been trained.
+
+        `if_restless` is an answer that is always safe, for a model that changes with every call.
+        """
         question = question, model.training
         known = self._answers.get(question)
-        if known is None or known[0].has_changed(model):
-            with _lock:
-                known = self._answers[question] = Snapshot(model, weights), find()
+        if known is not None and not known[0].has_changed(model):
+            self._changes_in_a_row[question] = 0
+            return known[1]
+        changes = self._changes_in_a_row[question] = self._changes_in_a_row[question] + 1
+        if if_restless is not None and changes > RESTLESS and changes % RESTLESS_PAUSE:
+            return if_restless
+        with _lock:
+            known = self._answers[question] = Snapshot(model, weights), find()
         return known[1]
 
 
@@ -65,29 +84,28 @@ def input_device(model: Any) -> torch.device:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, until the last thread that needs it is done."""
     with _lock:
-        count, training = _evaluations.get(
-            id(model), (0, [part for part in model.modules() if part.training])
-        )
-        _evaluations[id(model)] = count + 1, training
-        for part in training:
-            part.training = False
+        count, modes = _evaluations.get(id(model)) or (0, {part: part.training for part in model.modules()})
+        _evaluations[id(model)] = count + 1, modes
+        if not count and any(modes.values()):
+            model.eval()
     try:
         yield
     finally:
         with _lock:
-            count, training = _evaluations.pop(id(model))
+            count, modes = _evaluations.pop(id(model))
             if count > 1:
-                _evaluations[id(model)] = count - 1, training
+                _evaluations[id(model)] = count - 1, modes
             else:
-                for part in training:
-                    part.training = True
+                for part, was_training in modes.items():  # a module comes before its parts
+                    if part.training != was_training:
+                        part.train(was_training)
 
 
 @contextmanager
-def trial(module: nn.Module) -> Iterator[Callable[[], bool]]:
-    """Inside, the module runs as written and unobserved. Whatever it stores is taken back afterwards.
+def trial(module: nn.Module) -> Iterator[Callable[[], str | None]]:
+    """Inside, the module runs just as written. Whatever it stores or draws is taken back afterwards.
 
-    Gives a function that tells whether it has stored anything.
+    Gives a function that says which of the two it has done, if any.
     """
     with _lock, ExitStack() as stack:
         stack.callback(on_trial.reset, on_trial.set(True))
@@ -97,11 +115,26 @@ def trial(module: nn.Module) -> Iterator[Callable[[], bool]]:
             stack.enter_context(torch.autocast(device, enabled=False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for hooks in filter(
-            None, (*GLOBAL_HOOKS, *(vars(m)[name] for m in module.modules() for name in HOOKS))
-        ):
-            stack.callback(hooks.update, dict(hooks))
-            hooks.clear()
-        before = Snapshot(module)
-        stack.callback(before.restore, module)
-        yield lambda: before.has_changed(module)
+        before, python_state, numpy_state = Snapshot(module), random.getstate(), np.random.get_state()
+        constants = [(tensor, tensor.clone()) for tensor in before.constants if not tensor.is_meta]
+
+        def has_drawn() -> bool:
+            pairs = zip(np.random.get_state(), numpy_state, strict=True)
+            return random.getstate() != python_state or not all(np.array_equal(*pair) for pair in pairs)
+
+        def side_effect() -> str | None:
+            if has_drawn():
+                return "it draws random numbers"
+            return "it stores something as it runs" if before.has_changed(module) else None
+
+        try:
+            yield side_effect
+        finally:
+            if has_drawn():
+                random.setstate(python_state)
+                np.random.set_state(numpy_state)
+            if before.has_changed(module):
+                before.restore(module)
+                for tensor, values in constants:
+                    if tensor.shape == values.shape and not torch.equal(tensor, values):
+                        tensor.data.copy_(values)

@@ -92,7 +92,8 @@ class Side:
         return Scope(self.layout, keys.layout, mask, keys.cache, keys.maps)
 
     def note_state(self, rows: Tensor) -> Tensor:
+        """Keeps a layer's input for `output_hidden_states`, and hands it on."""
         if self.states is None:
             return rows
         self.states.append(self.layout.to_grid(rows))
-        return self.layout.to_rows(self.states[-1])  # the same rows, but gradients now reach the state
+        return self.layout.to_rows(self.states[-1])  # by way of the state, so that it gets a gradient

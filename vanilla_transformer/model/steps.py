@@ -1,19 +1,21 @@
 """The search's steps, computed by the model's own `forward`: any device, any precision, any change."""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.modeling_outputs import BaseModelOutput
 
 from .decoding import Choice, Decoding, ModelFacts, Result, Sentences
 from .hf_caches import CACHE_NAME
 from .hf_workarounds import forward_in_full_precision
-from .probing import evaluating, input_device, trial
+from .probing import evaluating, has_hooks, input_device, trial
 from .search import Steps
 
 ROWS_IN_BATCH_OFF_THE_CPU = 1024
@@ -41,7 +43,7 @@ class PlainSteps:
                 row for row, own in zip(self.prefixes, self.sentence_of_row, strict=True) if own == sentence
             ]
             inputs = padded_sources(self.model, [self.sources[sentence]] * len(rows))
-            logits.append(self.forward(**inputs, decoder_input_ids=self.tensor(rows), use_cache=False).logits)
+            logits.append(plain_logits(self.forward, **inputs, decoder_input_ids=self.tensor(rows)))
         self.logits = torch.cat([sentence[:, -1] for sentence in logits]).float()  # [rows, vocabulary]
 
     def log_probs(self, tokens: list[int]) -> list[float]:
@@ -92,7 +94,7 @@ class TorchSteps(PlainSteps):
             use_cache=True,
             **{CACHE_NAME: self.cache},
         )
-        self.cache, self.logits = output[CACHE_NAME], output.logits[:, -1].float()
+        self.cache, self.logits = output[CACHE_NAME], output["logits"][:, -1].float()
 
 
 class TorchDecoding(Decoding):
@@ -126,22 +128,35 @@ def _compare_steps(model: Any) -> bool:
         for length in TRIAL_SOURCE_LENGTHS
     ]
     target = [5 * n % facts.output_vocab_size for n in range(min(TRIAL_TARGET_LENGTH, longest))]
-    rows, forward = [0, 1], forward_in_full_precision(model)
+    if any(map(is_fsdp_managed_module, model.modules())):
+        return True  # a trial would need the other processes to join in
+    rows, forward = [0, 1], model if has_hooks(model) else forward_in_full_precision(model)
     with evaluating(model), trial(model):
         plain = PlainSteps(model, sources, forward)
         plain.prefixes = [target[:-1]] * 2
         try:
             plain.advance(rows, target[-1:] * 2)
-        except Exception:  # with no result to compare, as under FSDP, whose hooks a trial leaves out
-            return True
-        try:
             cached = TorchSteps(model, sources, forward)
             for tokens in filter(None, (target[:1], target[1:-1], target[-1:])):
                 cached.extend(rows, [tokens] * 2)
-        except Exception:  # the user's own code can fail in any way
+        except (
+            Exception
+        ):  # the user's own code can fail in any way. If the plain way fails too, they see why.
             return False
     tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps) * plain.logits.std()
     return not ((cached.logits - plain.logits).abs() > tolerance).any()
+
+
+def plain_logits(forward: Callable[..., Any], **inputs: Any) -> Tensor:
+    """Without a cache. An overridden `forward` may take fewer arguments, or return another kind of result."""
+    taken = inspect.signature(getattr(forward, "forward", forward)).parameters
+    inputs["use_cache"] = False
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
+        inputs = {name: value for name, value in inputs.items() if name in taken}
+    output = forward(**inputs)
+    if isinstance(output, tuple):
+        return next(part for part in output if part is not None)  # any loss comes first, and there is none
+    return output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
 def padded_sources(model: Any, sources: Sentences) -> dict[str, Tensor]:

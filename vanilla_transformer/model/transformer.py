@@ -9,7 +9,8 @@
                                linear, softmax -> next token
 
 Layers work on rows of tokens, [tokens, d_model], and a `Scope` tells attention which rows belong together.
-What you change here is what trains and translates: see docs/changing.md.
+What you change here is what trains and translates: see docs/changing.md. The paper gives no starting weights;
+ours are drawn afterwards, by `_init_weights` in hf_base.py.
 """
 
 import math
@@ -35,7 +36,11 @@ class Transformer(VanillaTransformerPreTrainedModel):
         self.decoder = Decoder(config)
 
     def run_stacks(self, source: dict[str, Any], target: dict[str, Any], encoded: Any) -> tuple[Any, Any]:
-        """`source` and `target` hold the token ids and masks. Calling a stack runs `encode` or `decode`."""
+        """The encoder turns the source into the memory, and the decoder reads that and the target so far.
+
+        `source` and `target` hold token ids and masks under Hugging Face's names. Calling a stack runs its
+        `encode` or `decode`, below.
+        """
         if encoded is None:  # a search encodes once, and decodes at every step
             encoded = self.encoder(**source)
         memory = encoded.last_hidden_state

@@ -17,6 +17,7 @@ from vanilla_transformer.runtime.weights import aligned_bytes
 
 LARGEST_TOTAL = 4 * 2**30  # bytes; beyond this, the entries used longest ago go
 HEAD = struct.Struct("<16s16sQ")  # digests of the key and of the content, and the length of the notes
+PROGRAM_SOURCES = ("model", "backends", "runtime", "checkpoints", "translation")  # all that shapes a program
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -58,7 +59,7 @@ def save(name: Any, key: Any, notes: Any, block: Any) -> bool:
 
 @functools.cache
 def source_digest(*folders: str) -> str:
-    """Changes with any edit to these folders of the package."""
+    """Of these folders of the package, as they were when this process first asked."""
     files = sorted(file for name in folders for file in (PACKAGE / name).rglob("*.py"))
     return _digest(*(file.read_bytes() for file in files)).hex()
 

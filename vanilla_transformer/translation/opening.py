@@ -35,6 +35,8 @@ def open_checkpoint(
 
 
 def _load(checkpoint: str | os.PathLike[str], precision: str, device: Any, revision: str | None) -> Opened:
+    is_a_slow_start = "transformers" not in sys.modules
+
     import torch
 
     from vanilla_transformer.checkpoints.loading import load_checkpoint
@@ -63,7 +65,7 @@ def _load(checkpoint: str | os.PathLike[str], precision: str, device: Any, revis
         is_saved = quick_start.save(
             origin, quick_start.Prepared(decoding, codec, engine.settings), gpu is not None
         )
-        if is_saved and sys.stderr and sys.stderr.isatty():
+        if is_saved and is_a_slow_start:
             logger.warning(
                 "This model is now compiled for the CPU, so it will start in a moment from now on."
             )

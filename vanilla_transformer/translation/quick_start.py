@@ -18,7 +18,6 @@ from vanilla_transformer.runtime.runner import PackedDecoding
 from vanilla_transformer.text.hub_ids import is_hub_id
 from vanilla_transformer.translation.codec import Codec, codec_from_json
 
-SOURCES = ("model", "backends", "runtime", "checkpoints", "translation")
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")
 
 
@@ -101,7 +100,7 @@ def _may_be_read_by_the_loader(file: Path) -> bool:
 
 def _key(origin: Origin) -> tuple:
     libraries = map(store.library_stamp, ("torch", "transformers", "tokenizers"))
-    return origin.files, store.source_digest(*SOURCES), *libraries
+    return origin.files, store.source_digest(*store.PROGRAM_SOURCES), *libraries
 
 
 def _gpu_signs() -> list:

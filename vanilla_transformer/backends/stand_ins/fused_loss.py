@@ -51,7 +51,12 @@ class DeferredLogits(Tensor):
     ) -> Tensor | None:
         x, weight, bias = self.operands
         is_plain = all(value is None for value in others.values()) and labels.shape == x.shape[:1]
-        if not is_plain or torch.is_inference_mode_enabled() or reduction != "sum" or labels.dtype != torch.long:
+        if (
+            not is_plain
+            or torch.is_inference_mode_enabled()
+            or reduction != "sum"
+            or labels.dtype != torch.long
+        ):
             return None
         counted = (labels != ignore_index).nonzero().squeeze(1)
         if len(counted) < len(labels):

@@ -46,7 +46,7 @@ def _find(model: Any) -> tuple[list[StandIn], list[Any]]:
         ]
         return list(filter(None, stand_ins)), checkpointed
 
-    return model.findings.get(model, "stand-ins", find)
+    return model.findings.get(model, "stand-ins", find, if_restless=([], []))
 
 
 @contextmanager

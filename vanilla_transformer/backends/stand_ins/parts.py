@@ -44,12 +44,14 @@ class StandIn(Unwatched):
     """Takes the place of a module's `forward`."""
 
     summary: str
+    input_count = 1
 
     def __init__(self, module: Any, config: Any) -> None:
         self.module, self.config = module, config
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        this_pass = None if is_compiling() or on_trial.get() or keywords else present_pass.get()
+        is_usual = len(inputs) == self.input_count and not keywords
+        this_pass = None if is_compiling() or on_trial.get() or not is_usual else present_pass.get()
         is_safe = this_pass is not None and (this_pass.is_lent_again or not self._may_be_run_again())
         if this_pass and is_safe and not isinstance(self.formula, str):
             result = self.compute(this_pass, *inputs)
@@ -99,7 +101,7 @@ class StandIn(Unwatched):
 
     def trace(self, shapes: list[tuple[int, int]], *others: Any, mask: Tensor | None = None) -> Node:
         """The module's result. Its inputs are the nodes of kind "input", with their places as settings."""
-        with tracing(self.module) as tracer:
+        with tracing(self.module, with_gradients=True) as tracer:
             tracer.given_mask = mask
             nodes = [
                 Node("input", (), (), (place,), width, SOURCE) for place, (_, width) in enumerate(shapes)
@@ -136,6 +138,7 @@ class CheapDropout(StandIn):
 
 class FusedAddNorm(StandIn):
     summary = "on a CPU, one kernel for dropout, sum and norm"
+    input_count = 2
 
     def recognize(self, tokens: int) -> tuple:
         match self.trace([(tokens, self.config.d_model)] * 2):
@@ -150,7 +153,7 @@ class FusedAddNorm(StandIn):
 
     def compute(self, this_pass: Pass, *inputs: Any) -> Tensor | None:
         gain, bias, epsilon, rate = self.formula
-        if len(inputs) != 2 or rate == 1 or not suits_the_kernels(*inputs):
+        if rate == 1 or not suits_the_kernels(*inputs):
             return None
         if not (
             inputs[0].dim() == 2 and inputs[0].shape == inputs[1].shape and inputs[0].shape[1:] == gain.shape
@@ -161,31 +164,36 @@ class FusedAddNorm(StandIn):
 
 class FusedAttention(StandIn):
     summary = "torch's fused attention, or in training on a CPU a kernel that skips padding"
+    input_count = 4
     longest_traced = LONGEST_FOR_CPU_KERNEL
 
     def is_wanted(self, int16: bool) -> bool:
         return True
 
     def recognize(self, tokens: int) -> tuple:
+        """The code may treat self-attention, cross-attention and a decoding step differently."""
+        own, other = Layout(1, tokens), Layout(1, tokens + 1)
+        calls = (own, own, tokens), (own, own, 1), (own, other, 1), (Layout(1, 1), other, 1)
+        first, *others = (self._recognize_call(*call) for call in calls)
+        if any(formula != first for formula in others):
+            raise Unsupported("what it computes depends on the kind of attention")
+        return first
+
+    def _recognize_call(self, queries: Layout, keys: Layout, mask_rows: int) -> tuple:
         # Any mask would do that the module's code could not arrive at by itself.
-        mask = (
-            torch.rand(1, 1, tokens, tokens, generator=torch.Generator().manual_seed(0), device="cpu") < 0.7
-        )
-        heads, layout = self.config.num_heads, Layout(1, tokens)
-        shapes = [(tokens, heads * width) for width in (self.config.d_k, self.config.d_k, self.config.d_v)]
-        match self.trace(shapes, Scope(layout, layout, mask), mask=mask):
+        seeded = torch.Generator().manual_seed(0)
+        mask = torch.rand(1, 1, mask_rows, keys.length, generator=seeded, device="cpu") < 0.7
+        mask[..., 0], mask[..., -1] = False, True
+        sides = (queries, self.config.d_k), (keys, self.config.d_k), (keys, self.config.d_v)
+        shapes = [(layout.length, self.config.num_heads * width) for layout, width in sides]
+        match self.trace(shapes, Scope(queries, keys, mask), mask=mask):
             case Node("attend", inputs, settings=[count, scale, mask_name]) if mask_name == AS_GIVEN:
                 if [(x.kind, x.settings) for x in inputs] == [("input", (place,)) for place in range(3)]:
                     return count, scale
         raise Unsupported(NOT_THE_PAPERS)
 
     def compute(self, this_pass: Pass, *inputs: Any) -> Tensor | None:
-        if (
-            len(inputs) != 4
-            or type(scope := inputs[3]) is not Scope
-            or scope.maps is not None
-            or scope.mask is None
-        ):
+        if type(scope := inputs[3]) is not Scope or scope.maps is not None or scope.mask is None:
             return None
         (heads, scale), rows = self.formula, inputs[:3]
         if scope.mask.dtype != torch.bool or rows[0].shape[1:] != (heads * self.config.d_k,):
@@ -226,7 +234,7 @@ class Int16Linear(StandIn):
         return int16 and self.module.training
 
     def recognize(self, tokens: int) -> tuple:
-        match self.trace([(tokens, self.module.in_features)]):
+        match self.trace([(tokens, getattr(self.module, "in_features", self.config.d_model))]):
             case Node("linear", [Node("input")], arrays) if isinstance(arrays[0], nn.Parameter):
                 return self.own(*arrays)
         raise Unsupported(NOT_THE_PAPERS)

@@ -24,16 +24,19 @@ EVERY_KEY, CAUSAL, AS_GIVEN = "every key", "causal", "as given"  # the masks tha
 
 
 @contextmanager
-def tracing(module: nn.Module) -> Iterator["Tracer"]:
-    """Inside, the module may be called on symbols. Whatever goes wrong is raised as `Unsupported`."""
-    tracer = Tracer(module)
+def tracing(module: nn.Module, with_gradients: bool = False) -> Iterator["Tracer"]:
+    """Inside, the module may be called on symbols. Whatever goes wrong is raised as `Unsupported`.
+
+    With `with_gradients`, so is anything that stops or replaces a gradient.
+    """
+    tracer = Tracer(module, with_gradients)
     try:
         # In inference mode, operators such as `linear` reach the tracer whole.
-        with trial(module) as has_stored_something:
-            with torch.inference_mode(), tracer:
+        with trial(module) as side_effect:
+            with torch.inference_mode(), torch.enable_grad(), tracer:
                 yield tracer
-            if has_stored_something():
-                raise Unsupported("it stores something as it runs")
+            if effect := side_effect():
+                raise Unsupported(effect)
     except Unsupported:
         raise
     except Exception as error:  # the user's own code can fail in any way
@@ -45,8 +48,9 @@ def tracing(module: nn.Module) -> Iterator["Tracer"]:
 class Tracer(TorchDispatchMode):
     """Each method whose name starts with `on_` takes the arguments of the operator of that name."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, with_gradients: bool) -> None:
         super().__init__()
+        self.with_gradients = with_gradients
         weights = list(module.parameters())
         self.weights = {id(weight) for weight in weights}
         self.weight_memory = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -71,6 +75,8 @@ class Tracer(TorchDispatchMode):
                 raise Unsupported("it draws random numbers")
             return operator(*args, **kwargs)
 
+        if self.with_gradients and (name.startswith("detach") or not torch.is_grad_enabled()):
+            raise Unsupported("it stops or replaces a gradient")
         x, plain_name = args[0], name.removesuffix("_")
         handler = getattr(self, f"on_{plain_name}", None)
         if plain_name in ACTIVATIONS:

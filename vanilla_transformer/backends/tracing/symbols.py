@@ -80,7 +80,8 @@ def as_rows(x: Any, geometry: Tensor | None = None) -> Node:
     geometry = x.geometry if geometry is None else geometry
     node, width, first = x.node, geometry.shape[-1], geometry.storage_offset()
     rows = geometry.view(-1, width)
-    if len(rows) != x.held.tokens or rows.stride() != (node.width, 1) or first + width > node.width:
+    in_order = rows.stride(1) == 1 and (len(rows) == 1 or rows.stride(0) == node.width)
+    if len(rows) != x.held.tokens or not in_order or first + width > node.width:
         raise Unsupported("it mixes or reorders tokens outside attention")
     return node if width == node.width else Node("columns", (node,), (), (first,), width, node.side)
 
