@@ -19,7 +19,7 @@ from toy_models import toy_model
 
 from vanilla_transformer import UserError
 from vanilla_transformer.cli import PROGRAM, build_parser, trainer_arguments
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.data.tokenizer import train_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training.run import train
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format_1"

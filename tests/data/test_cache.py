@@ -8,7 +8,7 @@ from corpus_files import PAIRS, pairs_in, tsv
 
 from vanilla_transformer.data import cache
 from vanilla_transformer.data.cache import cached_file
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.data.preparation import encode_corpus, learn_tokenizer
 from vanilla_transformer.errors import UserError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from vanilla_transformer.data.demo import MAX_SIZE, demo_corpus
+from vanilla_transformer.data.demo_corpus import MAX_SIZE, demo_corpus
 from vanilla_transformer.errors import UserError
 
 

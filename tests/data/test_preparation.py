@@ -2,7 +2,7 @@ import pytest
 from datasets import Dataset, concatenate_datasets
 
 from vanilla_transformer.data import preparation
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.data.preparation import (
     count_overlap,
     encode_corpus,

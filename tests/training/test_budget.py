@@ -3,7 +3,7 @@ import signal
 import pytest
 from training_runs import before_call, toy_train
 
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training import run
 from vanilla_transformer.training.plan.budget import affordable_bytes, sample_to
 from vanilla_transformer.training.plan.machine import Machine

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from vanilla_transformer import VanillaTransformerConfig
 from vanilla_transformer.checkpoints.cards import describe_origin, write_card
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 
 
 def test_the_card_has_metadata_scores_and_a_snippet_that_runs(unbroken, monkeypatch, capsys):

@@ -21,7 +21,7 @@ from training_runs import (
 
 from vanilla_transformer import UserError
 from vanilla_transformer.checkpoints.loading import load_checkpoint
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training.loop import clock
 from vanilla_transformer.training.results.output import OutputFolder
 from vanilla_transformer.training.results.resuming import last_whole_checkpoint, list_checkpoints, seal

@@ -19,7 +19,7 @@ from training_runs import (
     weights,
 )
 
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 
 STEP = "vanilla_transformer.training.loop.trainer.TranslationTrainer.training_step"
 

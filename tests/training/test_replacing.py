@@ -10,7 +10,7 @@ from training_runs import before_call, contents, same_weights, toy_train
 
 from vanilla_transformer import UserError
 from vanilla_transformer.checkpoints.loading import load_checkpoint
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.results import verdict
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import UserError
 from vanilla_transformer.checkpoints.ownership import RECORD, our_files
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training.loop import clock
 from vanilla_transformer.training.loop.trainer import TranslationTrainer
 from vanilla_transformer.training.loop.validation import Validation

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from toy_models import search_options, sentences, toy_batch, toy_model
 
 from vanilla_transformer import describe_backend
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.model.steps import TorchDecoding
 from vanilla_transformer.training.loop.muon import Muon
 

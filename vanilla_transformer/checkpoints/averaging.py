@@ -11,10 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from vanilla_transformer.checkpoints.cards import write_average_card
 from vanilla_transformer.checkpoints.loading import load_checkpoint
+from vanilla_transformer.checkpoints.parts.vocabulary import FINGERPRINT, fingerprint
 from vanilla_transformer.checkpoints.publishing import check_destination, write_whole
 from vanilla_transformer.checkpoints.relatedness import Probe, is_worse_than_all, share_a_start
 from vanilla_transformer.checkpoints.saving import save_model
-from vanilla_transformer.checkpoints.vocabulary import FINGERPRINT, fingerprint
 from vanilla_transformer.errors import UserError
 
 # Checkpoints may differ in these and still compute the same function of their weights.

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from vanilla_transformer.checkpoints.adapters import Adapter
-from vanilla_transformer.checkpoints.generation_settings import GENERATION_FILE, read_generation_config
-from vanilla_transformer.checkpoints.marian_weights import read_marian_weights
-from vanilla_transformer.checkpoints.model_settings import class_and_config, is_marian, read_settings
-from vanilla_transformer.checkpoints.reading import HUB_OPTIONS, REPAIR, Location, quietly
-from vanilla_transformer.checkpoints.vocabulary import check_tokenizer, has_tokenizer, read_tokenizer
-from vanilla_transformer.checkpoints.weight_files import (
+from vanilla_transformer.checkpoints.parts.adapters import Adapter
+from vanilla_transformer.checkpoints.parts.generation_settings import GENERATION_FILE, read_generation_config
+from vanilla_transformer.checkpoints.parts.marian_weights import read_marian_weights
+from vanilla_transformer.checkpoints.parts.model_settings import class_and_config, is_marian, read_settings
+from vanilla_transformer.checkpoints.parts.reading import HUB_OPTIONS, REPAIR, Location, quietly
+from vanilla_transformer.checkpoints.parts.vocabulary import check_tokenizer, has_tokenizer, read_tokenizer
+from vanilla_transformer.checkpoints.parts.weight_files import (
     SAFETENSORS,
     Weights,
     build_model,

@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from vanilla_transformer.checkpoints.vocabulary import FINGERPRINT, fingerprint
+from vanilla_transformer.checkpoints.parts.vocabulary import FINGERPRINT, fingerprint
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from vanilla_transformer.checkpoints.vocabulary import vocabularies
+from vanilla_transformer.checkpoints.parts.vocabulary import vocabularies
 from vanilla_transformer.convert.limits import require_papers_function, require_plain_heads
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.decoding import ModelFacts

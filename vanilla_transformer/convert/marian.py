@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, MarianMTModel
 
-from vanilla_transformer.checkpoints.generation_settings import allow_whole_sentences, has_stock_limit
+from vanilla_transformer.checkpoints.parts.generation_settings import allow_whole_sentences, has_stock_limit
 from vanilla_transformer.convert.limits import require_papers_function, require_plain_heads
 from vanilla_transformer.convert.marian_layout import (
     SAME_FIELDS,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import MarianConfig, MarianMTModel
 
-from vanilla_transformer.checkpoints.reading import quietly
+from vanilla_transformer.checkpoints.parts.reading import quietly
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration

@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from vanilla_transformer.checkpoints.loading import Checkpoint
+from vanilla_transformer.checkpoints.parts.reading import quietly
 from vanilla_transformer.checkpoints.publishing import check_destination, write_whole
-from vanilla_transformer.checkpoints.reading import quietly
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.convert.ctranslate2 import save_ctranslate2, tokens_by_id
 from vanilla_transformer.convert.marian import from_marian, to_marian

@@ -26,8 +26,13 @@ from vanilla_transformer.data.readers import (
     workbooks,
 )
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair
-from vanilla_transformer.data.readers.opening import CorpusFile, check_compression, check_zip, format_suffix
-from vanilla_transformer.data.readers.splits import choose_by_name
+from vanilla_transformer.data.readers.containers import (
+    CorpusFile,
+    check_compression,
+    check_zip,
+    format_suffix,
+)
+from vanilla_transformer.data.readers.split_names import choose_by_name
 from vanilla_transformer.errors import UserError, one_line
 
 logger = logging.getLogger(__name__)

@@ -88,7 +88,7 @@ class SearchGenerationMixin(GenerationMixin):
 
 
 def with_the_source_at_each_step(model: Any) -> Any:
-    """The same model for transformers' loop, which would otherwise run the encoder once, outside `forward`."""
+    """The same model for transformers' loop, which would otherwise run the encoder outside `forward`."""
 
     def forward(source_ids: Tensor, attention_mask: Tensor, decoder_input_ids: Tensor, **kwargs: Any) -> Any:
         inputs = {

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from vanilla_transformer.data.demo import demo_corpus
+from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.plots.report import write_report
 from vanilla_transformer.training.run import train
 from vanilla_transformer.translation.translator import Translator

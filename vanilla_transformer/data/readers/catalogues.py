@@ -9,7 +9,12 @@ from babel.messages.catalog import Catalog
 from babel.messages.pofile import PoFileError, PoFileParser
 
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, Pair, choose_columns
-from vanilla_transformer.data.readers.opening import CorpusFile, check_loadable, declared_encoding, read_lines
+from vanilla_transformer.data.readers.containers import (
+    CorpusFile,
+    check_loadable,
+    declared_encoding,
+    read_lines,
+)
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.languages import parse_language, same_language
 

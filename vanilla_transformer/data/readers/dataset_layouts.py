@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vanilla_transformer.data.pairs import as_dataset
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, choose_columns
-from vanilla_transformer.data.readers.splits import choose_split
+from vanilla_transformer.data.readers.split_names import choose_split
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.text.languages import parse_language, same_language
 

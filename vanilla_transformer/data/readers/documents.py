@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from vanilla_transformer.data.pairs import BATCH_PAIRS
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, cell_text, record_pairs
-from vanilla_transformer.data.readers.opening import (
+from vanilla_transformer.data.readers.containers import (
     MAX_DOCUMENT_CHARACTERS,
     CorpusFile,
     check_loadable,
@@ -19,7 +19,7 @@ from vanilla_transformer.data.readers.opening import (
     read_lines,
     unpacked_limit,
 )
-from vanilla_transformer.data.readers.tables import table_pairs
+from vanilla_transformer.data.readers.tabular.tables import table_pairs
 from vanilla_transformer.errors import UserError
 
 JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # a number stays as it was written

@@ -21,7 +21,7 @@ from vanilla_transformer.data.readers.dataset_layouts import (
     language_pairs,
     loading,
 )
-from vanilla_transformer.data.readers.splits import choose_split, split_names
+from vanilla_transformer.data.readers.split_names import choose_split, split_names
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.text.hub_ids import is_hub_id
 

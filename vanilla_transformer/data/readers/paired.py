@@ -7,8 +7,7 @@ from itertools import zip_longest
 from xml.sax.saxutils import unescape
 
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, choose_columns, matching_columns
-from vanilla_transformer.data.readers.markup import DECLARATION
-from vanilla_transformer.data.readers.opening import (
+from vanilla_transformer.data.readers.containers import (
     CorpusFile,
     check_loadable,
     declared_encoding,
@@ -17,6 +16,7 @@ from vanilla_transformer.data.readers.opening import (
     read_lines,
     read_text,
 )
+from vanilla_transformer.data.readers.tagged.markup import DECLARATION
 from vanilla_transformer.errors import UserError
 
 Sides = dict[str, CorpusFile]  # by what follows the prefix

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vanilla_transformer.runtime.decoding_kernels.elementwise import activate, combine, copy_columns
-from vanilla_transformer.runtime.decoding_kernels.tables import look_up
+from vanilla_transformer.runtime.decoding_kernels.lookup import look_up
 from vanilla_transformer.runtime.products.in_place import linear
 from vanilla_transformer.runtime.products.integers import multiply, quantize_to_bytes
 from vanilla_transformer.runtime.products.panels import panel_linear

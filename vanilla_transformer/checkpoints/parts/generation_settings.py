@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from vanilla_transformer.checkpoints.model_settings import CONFIG_FILE
-from vanilla_transformer.checkpoints.reading import Location, bad_setting, reading
+from vanilla_transformer.checkpoints.parts.model_settings import CONFIG_FILE
+from vanilla_transformer.checkpoints.parts.reading import Location, bad_setting, reading
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.hf_base import mended_generation_config, paper_generation_config
 from vanilla_transformer.model.search import MAX_BEAMS

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 from transformers import MarianConfig, MarianMTModel, PreTrainedConfig
 
-from vanilla_transformer.checkpoints.reading import Location, bad_setting, reading
+from vanilla_transformer.checkpoints.parts.reading import Location, bad_setting, reading
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.hf_subclasses import class_to_load

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from vanilla_transformer.checkpoints.model_settings import CONFIG_FILE
-from vanilla_transformer.checkpoints.reading import REPAIR, Location, reading
+from vanilla_transformer.checkpoints.parts.model_settings import CONFIG_FILE
+from vanilla_transformer.checkpoints.parts.reading import REPAIR, Location, reading
 from vanilla_transformer.errors import UserError
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"

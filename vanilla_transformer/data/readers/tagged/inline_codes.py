@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from vanilla_transformer.data.readers.markup import FORBIDDEN, local_name
+from vanilla_transformer.data.readers.tagged.markup import FORBIDDEN, local_name
 
 STANDALONE_CODES = {"ph", "ut", "x"}
 PAIRED_CODES = {"bpt", "ept", "it", "bx", "ex", "sc", "ec"}  # others, such as <g> and <hi>, hold text

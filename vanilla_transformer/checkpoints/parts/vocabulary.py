@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from vanilla_transformer.checkpoints.model_settings import CONFIG_FILE
-from vanilla_transformer.checkpoints.reading import REPAIR, Location, bad_setting, reading
+from vanilla_transformer.checkpoints.parts.model_settings import CONFIG_FILE
+from vanilla_transformer.checkpoints.parts.reading import REPAIR, Location, bad_setting, reading
 from vanilla_transformer.errors import UserError
 
 SETTINGS_FILE = "tokenizer_config.json"

@@ -12,9 +12,15 @@ from vanilla_transformer.data.readers.columns import (
     choose_columns,
     matching_columns,
 )
-from vanilla_transformer.data.readers.inline_codes import segment_text
-from vanilla_transformer.data.readers.markup import FORBIDDEN, XML_SPACE, elements, inherited, local_name
-from vanilla_transformer.data.readers.opening import CorpusFile
+from vanilla_transformer.data.readers.containers import CorpusFile
+from vanilla_transformer.data.readers.tagged.inline_codes import segment_text
+from vanilla_transformer.data.readers.tagged.markup import (
+    FORBIDDEN,
+    XML_SPACE,
+    elements,
+    inherited,
+    local_name,
+)
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.languages import parse_language, same_language
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lxml import etree
 
-from vanilla_transformer.data.readers.opening import (
+from vanilla_transformer.data.readers.containers import (
     MAX_DOCUMENT_CHARACTERS,
     CorpusFile,
     declared_encoding,

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from itertools import islice
 
 from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, Pair
-from vanilla_transformer.data.readers.opening import CorpusFile, read_lines
-from vanilla_transformer.data.readers.tables import Row, table_pairs
+from vanilla_transformer.data.readers.containers import CorpusFile, read_lines
+from vanilla_transformer.data.readers.tabular.tables import Row, table_pairs
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.lines import MAX_LINE_CHARACTERS
 

@@ -10,8 +10,7 @@ from lxml import etree
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, cell_text
-from vanilla_transformer.data.readers.markup import let_go
-from vanilla_transformer.data.readers.opening import (
+from vanilla_transformer.data.readers.containers import (
     MAX_DOCUMENT_CHARACTERS,
     CorpusFile,
     check_loadable,
@@ -19,8 +18,9 @@ from vanilla_transformer.data.readers.opening import (
     open_bytes,
     too_large_to_load,
 )
-from vanilla_transformer.data.readers.splits import split_names
-from vanilla_transformer.data.readers.tables import TITLE_ROWS, Row, find_header, table_pairs
+from vanilla_transformer.data.readers.split_names import split_names
+from vanilla_transformer.data.readers.tabular.tables import TITLE_ROWS, Row, find_header, table_pairs
+from vanilla_transformer.data.readers.tagged.markup import let_go
 from vanilla_transformer.errors import UserError
 
 MAX_CELLS = 10_000_000  # from A1 to the last row and column in use: calamine takes memory for all of them

@@ -8,8 +8,8 @@ from typing import Any, Self
 from torch import nn
 from transformers import PreTrainedModel
 
-from vanilla_transformer.checkpoints.reading import Location, bad_setting, reading
-from vanilla_transformer.checkpoints.weight_files import (
+from vanilla_transformer.checkpoints.parts.reading import Location, bad_setting, reading
+from vanilla_transformer.checkpoints.parts.weight_files import (
     Weights,
     read_weights,
     refuse_broken_values,

@@ -3,8 +3,8 @@
 import torch
 from transformers import MarianConfig
 
-from vanilla_transformer.checkpoints.reading import REPAIR, Location
-from vanilla_transformer.checkpoints.weight_files import (
+from vanilla_transformer.checkpoints.parts.reading import REPAIR, Location
+from vanilla_transformer.checkpoints.parts.weight_files import (
     PICKLE,
     SAFETENSORS,
     Weights,
