@@ -16,6 +16,8 @@ from datasets.data_files import FILES_TO_IGNORE
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
 from vanilla_transformer.data.readers import (
+from vanilla_transformer.data.readers.tabular import delimited, workbooks
+from vanilla_transformer.data.readers.tagged import bilingual
     bilingual,
     catalogues,
     dataset_layouts,
