@@ -15,18 +15,7 @@ from datasets.data_files import FILES_TO_IGNORE
 
 from vanilla_transformer.data.cache import cached_dataset, file_digest, progress_bar
 from vanilla_transformer.data.pairs import BATCH_PAIRS, PAIRS
-from vanilla_transformer.data.readers import (
-from vanilla_transformer.data.readers.tabular import delimited, workbooks
-from vanilla_transformer.data.readers.tagged import bilingual
-    bilingual,
-    catalogues,
-    dataset_layouts,
-    delimited,
-    documents,
-    hub,
-    paired,
-    workbooks,
-)
+from vanilla_transformer.data.readers import catalogues, dataset_layouts, documents, hub, paired
 from vanilla_transformer.data.readers.columns import CorpusQuery, Pair
 from vanilla_transformer.data.readers.containers import (
     CorpusFile,
@@ -35,6 +24,8 @@ from vanilla_transformer.data.readers.containers import (
     format_suffix,
 )
 from vanilla_transformer.data.readers.split_names import choose_by_name
+from vanilla_transformer.data.readers.tabular import delimited, workbooks
+from vanilla_transformer.data.readers.tagged import bilingual
 from vanilla_transformer.errors import UserError, one_line
 
 logger = logging.getLogger(__name__)
