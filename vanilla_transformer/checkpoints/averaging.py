@@ -43,8 +43,11 @@ class WeightAverage:
             self.weights = copy_weights(weights)
             return
         for name, mean in self.weights.items():
-            if mean.is_floating_point():  # a subclass may also store counters or masks
-                mean.lerp_(weights[name].cpu(), 1 / self.count)
+            latest = weights[name].cpu()
+            if mean.is_floating_point() and not (mean.isinf() | latest.isinf()).any():
+                mean.lerp_(latest, 1 / self.count)
+            else:  # a subclass's counters and masks have no mean
+                mean.copy_(latest)
 
 
 def average_checkpoints(
@@ -71,7 +74,7 @@ def average_checkpoints(
         for name in first | identity:
             if identity.get(name) != first.get(name):
                 raise UserError(f"{path} and {paths[0]} differ in {name}: average checkpoints of one model.")
-        if average.count and not share_a_start(average.weights, model.state_dict()):
+        if average.count and not share_a_start(average.weights, model):
             raise UserError(f"{path} and {paths[0]} come from unrelated runs: {ADVICE}")
         average.add(model.state_dict())
         if average.count in (1, len(paths)):

@@ -15,10 +15,11 @@ LOSS_MARGIN = 0.1  # nats a token; neighbouring checkpoints differ by less
 PROBE_SENTENCES, PROBE_LENGTH = 32, 12
 
 
-def share_a_start(weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+def share_a_start(weights: Mapping[str, Tensor], model: nn.Module) -> bool:
+    """Only parameters count, as a mask or a table is the same in every run."""
     cosines = [
-        torch.cosine_similarity(weight.flatten(), others[name].flatten(), dim=0)
-        for name, weight in weights.items()
+        torch.cosine_similarity(weight.detach().flatten(), weights[name].flatten(), dim=0)
+        for name, weight in model.named_parameters(remove_duplicate=False)
         if weight.dim() == 2 and weight.is_floating_point()
     ]
     return bool(torch.stack(cosines).median() >= MIN_COSINE)

@@ -71,7 +71,6 @@ class Adapter:
         weights = read_weights(self.location, WEIGHTS_FILE)
         if not weights:
             raise UserError(f"{self.location} has no {WEIGHTS_FILE}: save the adapter again, as safetensors.")
-        refuse_broken_values(self.location, weights)
         self._check_ranks(weights)
 
         with reading(self.location, "adapter"):
@@ -80,7 +79,9 @@ class Adapter:
             known = inspect.signature(peft.LoraConfig).parameters.keys() - IMPORTING_SETTINGS
             config = peft.LoraConfig(**{name: self.settings[name] for name in known & self.settings.keys()})
             adapted = peft.PeftModel(model, config)
-            expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            state = adapted.state_dict(keep_vars=True)
+            expected = peft.get_peft_model_state_dict(adapted, state, save_embedding_layers=False)
+            refuse_broken_values(self.location, weights, expected)
             refuse_weights(self.location, "missing", expected.keys() - weights.keys())
             misshapen = [name for name, weight in expected.items() if weight.shape != weights[name].shape]
             refuse_weights(self.location, "of another shape than the base model needs", misshapen)

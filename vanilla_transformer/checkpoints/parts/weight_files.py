@@ -9,7 +9,7 @@ from zipfile import is_zipfile
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
@@ -81,9 +81,7 @@ def build_model(
     both = weights.keys() & expected.keys()
     misshapen = [name for name in both if weights[name].shape != expected[name].shape]
     refuse_weights(location, "of another shape than config.json says", misshapen)
-    refuse_broken_values(
-        location, {name: weights[name] for name in both if expected[name].is_floating_point()}
-    )
+    refuse_broken_values(location, {name: weights[name] for name in both}, expected)
 
     if any(_differ([weights[name] for name in names if name in weights]) for names in tied_names.values()):
         # Left as it is, the config would have a later `tie_weights` throw one of them away.
@@ -102,12 +100,16 @@ def build_model(
     return model
 
 
-def refuse_broken_values(location: Location, weights: Weights) -> None:
+def refuse_broken_values(location: Location, weights: Weights, expected: Weights) -> None:
+    """`expected` holds the model's own tensors. A buffer may be a counter, or a mask with infinities."""
+    fixed = {n for n, w in expected.items() if not (isinstance(w, nn.Parameter) and w.is_floating_point())}
+    learned = {name: weight for name, weight in weights.items() if name not in fixed}
     refuse_weights(
-        location, "not floating-point", [n for n, w in weights.items() if not w.is_floating_point()]
+        location, "not floating-point", [n for n, w in learned.items() if not w.is_floating_point()]
     )
     with reading(location, "weights"):
-        refuse_weights(location, "not finite", [n for n, w in weights.items() if not w.isfinite().all()])
+        broken = [n for n, w in weights.items() if (w.isnan() if n in fixed else ~w.isfinite()).any()]
+    refuse_weights(location, "not finite", broken)
 
 
 def refuse_weights(location: Location, fault: str, names: Collection[str]) -> None:
