@@ -17,6 +17,7 @@ from pathlib import Path
 from vanilla_transformer.checkpoints.ownership import RECORD, describe, our_files, perhaps_edited
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.files import flush_to_disk, keep_mode, sole_writer, written_whole
+from vanilla_transformer.model.hf_files import follow_umask
 
 logger = logging.getLogger(__name__)
 
@@ -87,10 +88,8 @@ def holding(folder: Path) -> Iterator[None]:
 
 def finish_staging(staged: Path) -> None:
     """Put the files on the disk, with the mode that the umask gives. safetensors makes its own private."""
-    mode = staged.stat().st_mode & 0o666  # the folder is new, so its mode shows the umask
     for file in staged.iterdir():
-        with suppress(PermissionError):  # some network and FAT file systems have no modes to set
-            file.chmod(mode)
+        follow_umask(file)
         flush_to_disk(file)
 
 

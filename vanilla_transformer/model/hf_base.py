@@ -1,6 +1,7 @@
 """What both Hugging Face classes share: starting weights, loading, and the backend that runs them."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import initialization as init
 from .backend import Backend
 from .configuration import VanillaTransformerConfig
 from .embedding import LearnedPositions
+from .hf_files import usual_modes
 from .hf_settings import paper_settings
 from .hf_subclasses import class_to_load
 from .probing import Findings
@@ -62,7 +64,8 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
             options["state_dict"] = {
                 name: value.clone() if name in aliases else value for name, value in state.items()
             }
-        super().save_pretrained(save_directory, *arguments, **options)
+        with usual_modes(Path(save_directory)):
+            super().save_pretrained(save_directory, *arguments, **options)
 
     def _init_weights(self, module: nn.Module) -> None:
         # The paper names no scheme. Half of Xavier's scale starts each sublayer small beside its
