@@ -1,6 +1,6 @@
 import pytest
 
-from vanilla_transformer.text.languages import language_code, parse_language, same_language
+from vanilla_transformer.text.languages import bracketed_tag, language_code, parse_language, same_language
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,8 @@ def test_other_names_are_no_language(name):
 )
 def test_names_agree_unless_they_state_a_difference(first, second, expected):
     assert same_language(first, second) == same_language(second, first) == expected
+
+
+@pytest.mark.parametrize("tag", ["cmn_Hans", ">>cmn_Hans<<", " >>cmn_Hans<<\n", ">> cmn_Hans <<"])
+def test_a_language_tag_has_one_form(tag):
+    assert bracketed_tag(tag) == ">>cmn_Hans<<"

@@ -47,6 +47,11 @@ def language_code(name: str | None) -> str | None:
     return language.code if language else None
 
 
+def bracketed_tag(tag: str) -> str:
+    """The form in which a multilingual OPUS-MT model takes its target: ">>fra<<" for "fra" and ">>fra<<"."""
+    return f">>{tag.strip().strip('<> ')}<<"
+
+
 def same_language(first: str, second: str) -> bool:
     """True for "en" and "en-US", or "zho_Hans" and "zh-CN", but not for "en-GB" and "en-US"."""
     one, other = parse_language(first), parse_language(second)

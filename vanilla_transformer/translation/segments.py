@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from vanilla_transformer.errors import UserError
+from vanilla_transformer.text.languages import bracketed_tag
 from vanilla_transformer.text.sentences import SplitText, split_text
 from vanilla_transformer.translation.codec import LANGUAGE_TAG, Codec
 
@@ -77,7 +78,7 @@ class Segmenter:
 
     def _tagged(self, segments: list[str], language_tag: str) -> list[str]:
         """A segment's own tag stands."""
-        tag = f">>{language_tag.strip('<> ')}<<"
+        tag = bracketed_tag(language_tag)
         if tag not in (known := self.codec.language_tags):
             choice = f"use one of {' '.join(sorted(known))}" if known else "it needs none, so leave it out"
             raise UserError(f"This model does not know the language tag {tag}: {choice}.")

@@ -7,6 +7,7 @@ from typing import Any
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
+from vanilla_transformer.text.languages import bracketed_tag
 from vanilla_transformer.training.plan.arguments import INCIDENTAL, config_fields
 from vanilla_transformer.training.plan.recipes import RECIPES
 
@@ -52,7 +53,7 @@ class Request:
         if self.language_tag is not None:
             if not self.fine_tuning:
                 raise UserError("--language-tag is for fine-tuning a model that has tags: add --from.")
-            self.language_tag = f">>{self.language_tag.strip().removeprefix('>>').removesuffix('<<')}<<"
+            self.language_tag = bracketed_tag(self.language_tag)
         if self.fine_tuning:
             fixed = config_fields(VanillaTransformerConfig) - {"dropout", "label_smoothing"} | {"preset"}
             sizes = {"preset": self.preset, "vocab_size": self.vocab_size} | self.config_settings
