@@ -42,6 +42,21 @@ def test_a_little_windows_text_is_not_taken_for_a_rare_code_page(line):
     assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines
 
 
+@pytest.mark.parametrize("line", ["20 °C", "5 €", "It is 20 °C.", "Price: 5 €", "© 2020"])
+def test_a_lone_sign_is_read_as_windows_text(line):
+    assert read(io.BytesIO(f"{line}\n".encode("cp1252"))) == [line]
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"), [("3 × 4", "cp1252"), ("Café 5 €", "cp1252"), ("Děkuji", "cp1250")]
+)
+def test_too_little_evidence_for_another_code_page_is_refused(line, encoding):
+    data = f"{line}\n".encode(encoding)
+    with pytest.raises(UserError, match="Too little of the input is beyond ASCII.*give --encoding"):
+        read(io.BytesIO(data))
+    assert read(io.BytesIO(data), encoding) == [line]
+
+
 def test_the_encoding_is_decided_where_ascii_ends():
     lines = ["plain"] * (BLOCK_BYTES // 3) + LINES
     assert read(io.BytesIO("\n".join(lines).encode("cp1252"))) == lines

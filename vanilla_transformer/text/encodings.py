@@ -8,6 +8,7 @@ from vanilla_transformer.errors import UserError
 EVIDENCE_BYTES = 200_000  # as much as chardet looks at
 TIE = 0.999  # of the best encoding's confidence
 CLEAR_LEAD = 0.04  # in confidence; on a line or two, a rare code page often leads by less, through chance
+FEW_CHARACTERS = 2  # different bytes beyond ASCII; so few fit many code pages, however often they occur
 
 
 def is_plain(block: bytes) -> bool:
@@ -37,8 +38,12 @@ def detect_encoding(block: bytes, rest: io.BufferedIOBase, name: str, declared: 
             f"Cannot read {name}, which does not look like text: save it as UTF-8, or give --encoding."
         )
     common = chardet.detect(text, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)
-    if common["encoding"] == "cp1252" and best["confidence"] - common["confidence"] < CLEAR_LEAD:
+    is_western = text.decode(common["encoding"] or encoding, "replace") == text.decode("cp1252", "replace")
+    is_slight = not is_wide and 0 < sum(byte > 127 for byte in set(text)) <= FEW_CHARACTERS
+    if is_western and (is_slight or best["confidence"] - common["confidence"] < CLEAR_LEAD):
         return "cp1252"  # by far the commonest: "It’s" is likelier than the Mac's "Itís"
+    if is_slight:
+        raise UserError(f"Too little of {name} is beyond ASCII to tell its encoding: give --encoding.")
     for other in others:
         rival = other["encoding"] if other["confidence"] >= TIE * best["confidence"] else None
         if rival and _differ_in_a_letter(text, encoding, rival):
