@@ -20,11 +20,11 @@ OPTIONAL_HYPHENS = ("-", "\xad", "\\-")
 MEMOQ_VALUE = re.compile(r'<mq:(?:ch|rxt)\b[^>]*?\bval="([^"]*)"')
 OMEGAT_TAG = re.compile(r"</?(?!h[1-6]>)(br|[a-z])(\d+)(/?)>")  # written into the text: <g0>, </g0>, <x1/>
 
-# A code that says nothing about itself is a placeholder if it takes the place of a word.
-NUMBERED_WORD = re.compile(rf"""(?<![^\s(\["“„«]){OPEN}([^{CLOSE}]*){CLOSE}(?!\w)""")
-NUMBERED = re.compile(f"{OPEN}[^{CLOSE}]*{CLOSE}")
 MARKS = re.compile(f"( ?)([{BREAK}{GAP}]+)( ?)")
 SPACED_LETTER = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]")
+
+# A code that says nothing about itself becomes a numbered placeholder. It may be all that parts two words.
+NUMBERED = re.compile(f"({OPEN}[^{CLOSE}]*{CLOSE})+")
 
 
 def segment_text(segment: Any, originals: dict[str, str] | None = None) -> str:
@@ -32,8 +32,7 @@ def segment_text(segment: Any, originals: dict[str, str] | None = None) -> str:
     if not len(segment) and "<" not in (segment.text or ""):
         return segment.text or ""
     text = "".join(_pieces(segment, originals or {}))
-    text = NUMBERED.sub(GAP, NUMBERED_WORD.sub(r"{\1}", text))
-    return MARKS.sub(_spacing, text)
+    return MARKS.sub(_spacing, NUMBERED.sub(_placeholders, text))
 
 
 def _pieces(element: Any, originals: dict[str, str]) -> Iterator[str]:
@@ -80,13 +79,22 @@ def _omegat_code(tag: re.Match[str]) -> str:
     return f"{OPEN}{tag[2]}{CLOSE}" if tag[3] else ""
 
 
+def _placeholders(codes: re.Match[str]) -> str:
+    text = codes[0].replace(OPEN, "{").replace(CLOSE, "}")
+    return f" {text} " if _is_between_words(*_neighbours(codes)) else text
+
+
 def _spacing(marks: re.Match[str]) -> str:
     """One space where codes alone kept two words apart, or where they stood between two spaces."""
-    before, after = (
-        marks.string[marks.start() - 1 : marks.start()],
-        marks.string[marks.end() : marks.end() + 1],
-    )
+    before, after = _neighbours(marks)
     if not before.strip() or not after.strip():
         return ""
-    is_between_words = SPACED_LETTER.match(after) and (SPACED_LETTER.match(before) or before in ".,;:!?")
-    return " " if marks[1] or marks[3] or BREAK in marks[2] or is_between_words else ""
+    return " " if marks[1] or marks[3] or BREAK in marks[2] or _is_between_words(before, after) else ""
+
+
+def _neighbours(match: re.Match[str]) -> tuple[str, str]:
+    return match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
+
+
+def _is_between_words(before: str, after: str) -> bool:
+    return bool(SPACED_LETTER.match(after) and (SPACED_LETTER.match(before) or before in set(".,;:!?")))
