@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
+from .hf_files import code_to_copy
 from .hf_workarounds import NO_POSITION_LIMIT, tell_peft_the_lora_targets
 
 AUTO_MAP = {
@@ -94,8 +95,9 @@ class VanillaTransformerConfig(PreTrainedConfig):
     def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **options: Any) -> None:
         """The model's code goes along, so that `trust_remote_code=True` loads it without the package."""
         folder = Path(save_directory)
+        files = code_to_copy(folder, {self.model_type, VanillaTransformerConfig.model_type})
         folder.mkdir(parents=True, exist_ok=True)
-        for file in Path(__file__).parent.glob("[!_]*.py"):
+        for file in files:
             shutil.copyfile(file, folder / file.name)
         super().save_pretrained(save_directory, push_to_hub, **options)
 

@@ -12,7 +12,7 @@ from transformers import initialization as init
 from .backend import Backend
 from .configuration import VanillaTransformerConfig
 from .embedding import LearnedPositions
-from .hf_files import usual_modes
+from .hf_files import code_to_copy, usual_modes
 from .hf_settings import paper_settings
 from .hf_subclasses import class_to_load
 from .probing import Findings
@@ -56,6 +56,10 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
         """As in transformers, but a weight that several layers share is saved under each of its names."""
+        folder = Path(save_directory)
+        if self.is_remote_code() and options.get("is_main_process", True):
+            # transformers copies such a model's code before the config is saved, so refuse a clash now.
+            code_to_copy(folder, {self.config.model_type})
         owners: dict[int, str] = {}
         weights = self.named_parameters(remove_duplicate=False)
         aliases = {name for name, weight in weights if owners.setdefault(id(weight), name) != name}
@@ -64,7 +68,7 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
             options["state_dict"] = {
                 name: value.clone() if name in aliases else value for name, value in state.items()
             }
-        with usual_modes(Path(save_directory)):
+        with usual_modes(folder):
             super().save_pretrained(save_directory, *arguments, **options)
 
     def _init_weights(self, module: nn.Module) -> None:

@@ -1,10 +1,30 @@
 """What `save_pretrained` owes the folder that it writes to."""
 
+import json
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+def code_to_copy(folder: Path, model_types: Collection[str]) -> list[Path]:
+    """The model's code. It may replace that of an earlier model in `folder`, but no file of the user's."""
+    files = sorted(Path(__file__).parent.glob("[!_]*.py"))
+    with suppress(OSError, ValueError, TypeError, KeyError):  # the config is missing, or of something else
+        if json.loads((folder / "config.json").read_bytes())["model_type"] in model_types:
+            return files
+    clashes = [
+        file.name
+        for file in files
+        if (folder / file.name).is_file() and (folder / file.name).read_bytes() != file.read_bytes()
+    ]
+    if clashes:
+        raise ValueError(
+            f"The model's code is saved with it, and would replace your {', '.join(clashes)} in "
+            f"{folder.resolve()}: give the model a folder of its own."
+        )
+    return files
 
 
 @contextmanager
