@@ -57,3 +57,24 @@ def test_a_subclass_may_start_from_the_stock_model(tmp_path):
 def test_the_users_own_source_is_not_saved(saved, tmp_path):
     names = {file.name for file in tmp_path.glob("*.py")}
     assert "modeling.py" in names and "test_subclasses.py" not in names
+
+
+class OwnStart(VanillaTransformerForConditionalGeneration):
+    def __init__(self, config):
+        super().__init__(config)
+        self.set_early, self.set_late = torch.nn.Linear(2, 2), torch.nn.Linear(3, 3)
+        torch.nn.init.ones_(self.set_early.bias)
+        self.post_init()
+
+    def _init_weights(self, module):
+        super()._init_weights(module)
+        if isinstance(module, torch.nn.Linear) and module.in_features == 3:
+            torch.nn.init.ones_(module.bias)
+
+
+def test_starting_weights_come_from_init_weights_and_give_way_to_saved_ones(tmp_path):
+    model = OwnStart(VanillaTransformerConfig(**SIZES))
+    assert (model.set_early.bias.tolist(), model.set_late.bias.tolist()) == ([0, 0], [1, 1, 1])
+    model.set_late.bias.data += 1
+    model.save_pretrained(tmp_path)
+    assert OwnStart.from_pretrained(tmp_path).set_late.bias.tolist() == [2, 2, 2]
