@@ -1,6 +1,6 @@
 """Training speed and memory beside MarianMTModel of the same size.
 
-    python scripts/benchmark_training.py multi30k/train --source en --target de
+    python scripts/benchmark_training.py multi30k/train:en:de news/newstest2014:en:de sorbian/train:hsb:de
 
 Rates are target tokens a second with the optimiser step (fused AdamW for both), on batches of 128 pairs
 that neither model has seen. Marian gets sorted batches and the faster of its precisions.
@@ -13,7 +13,9 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +35,8 @@ from vanilla_transformer import (
     VanillaTransformerForConditionalGeneration,
     read_corpus,
 )
-from vanilla_transformer.backends.stand_ins.lending import int16_products, int16_suits_this_cpu
 from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
+from vanilla_transformer.backends.stand_ins.precision import int16_products, int16_suits_this_cpu
 from vanilla_transformer.data.preparation import learn_tokenizer
 
 PAIRS = 128
@@ -175,25 +177,28 @@ def step_memory(engine: str, precision: str) -> float:
 @keeping_freed_memory()  # as `train` does; Marian gains from it too
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("corpus")
-    parser.add_argument("--source", default="en")
-    parser.add_argument("--target", default="de")
+    parser.add_argument("corpora", nargs="+", help="each as CORPUS:SOURCE:TARGET")
     parser.add_argument("--presets", nargs="*", default=["tiny", "base"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", action="store_true", help="also measure the peak memory of a base step")
     options = parser.parse_args()
-    corpus = read_corpus(options.corpus, options.source, options.target)
-    tokenizer = learn_tokenizer(corpus, 8000)
-    pairs = encode_pairs(corpus, tokenizer)
 
     print(machine())
-    print_row(["Workload", "Precision", "Ours", "Marian at its best", "Ratio"], header=True)
-    for workload, engines in comparisons(pairs, tokenizer, options):
-        rates = in_turn(engines, options.rounds)
-        marian = rates[best(rates, "Marian")]
-        for name in (name for name in rates if name.startswith("ours")):
-            medians = statistics.median(rates[name]), statistics.median(marian)
-            print_row([workload, name.split()[1], *medians, f"{median_ratio(rates[name], marian):.2f}"])
+    print_row(["Text", "Workload", "Precision", "Ours", "Marian at its best", "Ratio"], header=True)
+    ratios = defaultdict(list)
+    for path, source, target in (corpus.rsplit(":", 2) for corpus in options.corpora):
+        corpus = read_corpus(path, source, target)
+        tokenizer = learn_tokenizer(corpus, 8000)
+        for workload, engines in comparisons(encode_pairs(corpus, tokenizer), tokenizer, options):
+            rates = in_turn(engines, options.rounds)
+            marian = rates[best(rates, "Marian")]
+            for name in (name for name in rates if name.startswith("ours")):
+                row, ratio = (workload, name.split()[1]), median_ratio(rates[name], marian)
+                ratios[row].append(ratio)
+                medians = statistics.median(rates[name]), statistics.median(marian)
+                print_row([Path(path).parent.name, *row, *medians, f"{ratio:.2f}"])
+    for row, values in ratios.items():
+        print_row(["geometric mean", *row, "", "", f"{statistics.geometric_mean(values):.2f}"])
     if options.memory:
         for engine in ("Marian", "ours"):
             for precision in precisions(engine):

@@ -1,7 +1,7 @@
 """Translation speed beside CTranslate2 and MarianMTModel.generate, on the same weights and threads.
 
     python scripts/benchmark_translation.py --tiny runs/tiny --small runs/small \\
-        --test multi30k/test2016 --news news/newstest2014
+        --sorbian runs/hsb-de sorbian/test --test multi30k/test2016 --news news/newstest2014
 
 Rates are generated tokens a second. Translator and CTranslate2 go from text to text with the same
 tokenizer. In a first round CTranslate2 tries each split of the threads and several batch sizes; its
@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class Workload:
     sources: list[str]
     references: list[str] | None  # None for seeded weights, which write FORCED_LENGTH tokens
     singles: int  # how many of the sources are timed one at a time
+    outputs: dict[Translate, list[str]] = field(default_factory=dict)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -81,15 +82,14 @@ class Workload:
             outputs = translate(self.sources)
         else:
             outputs = [translate([source])[0] for source in self.sources[: self.singles]]
-        seconds = time.perf_counter() - start
+        seconds, self.outputs[translate] = time.perf_counter() - start, outputs
         if self.references is None:
             return FORCED_LENGTH * len(outputs) / seconds
         return sum(map(len, self.tokenizer.encode_batch(outputs))) / seconds
 
     def bleu(self, translate: Translate) -> str:
-        if self.references is None:
-            return ""
-        return f"{score_translations(translate(self.sources), self.references)['bleu']:.2f}"
+        """Of the translations that were timed last."""
+        return f"{score_translations(self.outputs[translate], self.references or [])['bleu']:.2f}"
 
 
 def with_ctranslate2(
@@ -108,7 +108,8 @@ def with_ctranslate2(
     return work.tokenizer.decode_batch(ids)
 
 
-def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[float]:
+def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[tuple[bool, float]]:
+    """Each row's ratio, after whether it is in bulk."""
     threads, compute_type = torch.get_num_threads(), precision.replace("fp", "float")
     ours = Translator.from_pretrained(work.checkpoint, precision, "cpu")
     peers = {
@@ -128,18 +129,20 @@ def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[flo
             for (inter, intra), peer in peers.items()
             for size in sizes
         }
-        translate = functools.partial(ours.translate, num_beams=beams, split_sentences=False, **work.lengths)
+        translate = functools.partial(
+            ours.translate, num_beams=beams, split_sentences=False, report_cut=False, **work.lengths
+        )
         for engine in (translate, *engines.values()):
             engine(work.sources[-1:])  # warm-up
         setting = best({name: [work.rate(engine, bulk)] for name, engine in engines.items()}, "")
         pair = {"ours": translate, "peer": engines[setting]}
         rates = in_turn({name: lambda _, e=e, b=bulk: work.rate(e, b) for name, e in pair.items()}, rounds)
         assert torch.get_num_threads() == threads
-        ratios.append(median_ratio(rates["ours"], rates["peer"]))
+        ratios.append((bulk, median_ratio(rates["ours"], rates["peer"])))
         bleu = " / ".join(map(work.bleu, pair.values())) if bulk and work.references else ""
         medians = map(statistics.median, rates.values())
         mode = "bulk" if bulk else "1"
-        print_row([work.name, precision, mode, beams, *medians, f"{ratios[-1]:.2f}", setting, bleu])
+        print_row([work.name, precision, mode, beams, *medians, f"{ratios[-1][1]:.2f}", setting, bleu])
     return ratios
 
 
@@ -222,6 +225,9 @@ def workloads(options: argparse.Namespace, scratch: Path) -> list[Workload]:
         "base": (scratch / "base", news["source"][:64], None, 4),
         "long": (options.tiny, news["source"], list(news["target"]), 30),
     }
+    if "sorbian" in options.workloads:
+        sorbian = read_corpus(options.sorbian[1], "hsb", "de")[:500]
+        known["sorbian"] = (Path(options.sorbian[0]), sorbian["source"], sorbian["target"], 50)
     chosen = []
     for name in options.workloads:
         checkpoint, sources, references, singles = known[name]
@@ -238,11 +244,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", type=Path, required=True, help="a trained checkpoint")
     parser.add_argument("--small", type=Path, help="a trained checkpoint")
+    parser.add_argument("--sorbian", nargs=2, help="a trained Upper Sorbian-German checkpoint, and a corpus")
     parser.add_argument("--test", required=True, help="a corpus that they can translate")
     parser.add_argument("--news", required=True, help="a corpus of long sentences")
     parser.add_argument("--source", default="en")
     parser.add_argument("--target", default="de")
-    parser.add_argument("--workloads", nargs="+", default=["tiny", "small", "base", "long"])
+    parser.add_argument("--workloads", nargs="+", default=["tiny", "small", "base", "long", "sorbian"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
     parser.add_argument("--tables", nargs="+", default=["ctranslate2", "marian", "start", "length"])
     parser.add_argument("--rounds", type=int, default=3)
@@ -255,7 +262,11 @@ def main() -> None:
             columns = ["Workload", "Precision", "Batch", "Beams", "Ours", "CTranslate2", "Ratio"]
             print_row([*columns, "Its workers x threads, batch", "BLEU, ours / its"], header=True)
             ratios = [ratio for case in cases for ratio in against_ctranslate2(*case, options.rounds)]
-            print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}\n")
+            for name, wanted in {"In bulk": True, "One at a time": False}.items():
+                own = [ratio for bulk, ratio in ratios if bulk == wanted]
+                print(
+                    f"\n{name}: geometric mean {statistics.geometric_mean(own):.2f}, worst {min(own):.2f}\n"
+                )
         if "marian" in options.tables:
             print_row(["Workload", "Batch", "Our generate()", "Marian's", "Ratio"], header=True)
             for work in chosen:
@@ -265,7 +276,7 @@ def main() -> None:
             columns = ["Ours, s", "CTranslate2, s", "Ratio", "Ours, MB", "CTranslate2, MB", "Ratio"]
             print_row(["Model", "Precision", *columns], header=True)
             for work, precision in cases:
-                if work.name != "long":
+                if work.name in ("tiny", "base"):
                     starting_up(work, precision, options.rounds)
         if "length" in options.tables:
             print()

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
+from vanilla_transformer.runtime.products.selecting import processor
+
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{name} ({processor().name}), {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def peak_megabytes() -> float:

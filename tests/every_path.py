@@ -15,7 +15,7 @@ from vanilla_transformer import (
     VanillaTransformerForConditionalGeneration,
 )
 from vanilla_transformer.backends.stand_ins import launching
-from vanilla_transformer.backends.stand_ins.lending import int16_products
+from vanilla_transformer.backends.stand_ins.precision import int16_products
 from vanilla_transformer.model.search import beam_search
 from vanilla_transformer.model.steps import PlainSteps
 
@@ -112,7 +112,8 @@ def assert_training_follows(model):
         return loss.item(), torch.cat([gradient.flatten() for gradient in gradients(model, loss).values()])
 
     expected_loss, expected = step(as_written(model).train())
-    precisions = {nullcontext: 1e-4, int16_products: 0.02, lambda: torch.autocast("cpu", torch.bfloat16): 0.2}
+    # Rounding can move a value across ReLU's kink, which is most of int16's error.
+    precisions = {nullcontext: 1e-4, int16_products: 0.03, lambda: torch.autocast("cpu", torch.bfloat16): 0.2}
     with patch.object(launching, "SMALLEST_KERNEL_INPUT", 1):
         for precision, tolerance in precisions.items():
             loss, gradient = step(

@@ -9,14 +9,16 @@ import pytest
 import torch
 from toy_models import padded, search_options, sentences, toy_model
 
+from vanilla_transformer.backends import packing
 from vanilla_transformer.backends.choice import choose_decoding
 from vanilla_transformer.backends.tracing import whole_model
 from vanilla_transformer.runtime import machine_code
+from vanilla_transformer.runtime.driving import runner
+from vanilla_transformer.runtime.driving.runner import KernelDecoding
 from vanilla_transformer.runtime.lowering import Code
+from vanilla_transformer.runtime.products.processors import PORTABLE
 from vanilla_transformer.runtime.program import Unsupported
-from vanilla_transformer.runtime.records import Layout
-from vanilla_transformer.runtime.runner import KernelDecoding, PackedDecoding
-from vanilla_transformer.translation.engine import LAYOUTS, Engine
+from vanilla_transformer.translation.engine import PRECISIONS, Engine
 
 SOURCES, TARGETS = sentences([5, 19, 1, 8, 0, 3, 11]), sentences([70, 3, 6, 1, 4, 0, 9], seed=1)
 
@@ -29,7 +31,7 @@ def threads(request):
 
 
 def on_kernels(model, precision="fp32"):
-    decoding = choose_decoding(model, LAYOUTS.get(precision, Layout.IN_PLACE))
+    decoding = choose_decoding(model, precision)
     assert decoding.choice.name == "kernels", decoding.choice
     return decoding
 
@@ -43,9 +45,7 @@ def teacher_forced(model):
     return scores
 
 
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("in place", 1e-4), ("fp32", 1e-4), ("bf16", 0.1), ("int8", 0.25)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1), ("int8", 0.25)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -64,6 +64,8 @@ def teacher_forced(model):
             "scale_embedding": False,
             "decoder_layers": 1,
         },
+        {"d_model": 21, "num_heads": 3, "d_k": 5, "d_v": 19, "d_ff": 7},
+        {"d_model": 64, "d_k": 32, "d_v": 32, "num_heads": 5},
     ],
     ids=str,
 )
@@ -86,13 +88,13 @@ def test_results_are_the_same_bits_in_any_batch_or_thread(precision, threads):
 
 
 def test_unsuited_models_run_on_torch(caplog):
-    model = toy_model(d_k=4)
+    model = toy_model(attn_implementation="eager")
     for precision in ("fp32", "int8"):
         engine = Engine(model, precision)
         assert sum(engine.score(SOURCES, TARGETS), []) == pytest.approx(teacher_forced(model), abs=1e-4)
-        assert engine.choice.name == "torch" and "width of 4" in engine.choice.reason
+        assert engine.choice.name == "torch" and "eager" in engine.choice.reason
     (message,) = caplog.messages
-    assert "not int8" in message and "width of 4" in message
+    assert "not int8" in message and "eager" in message
 
 
 def test_a_sentence_that_outgrows_the_program_runs_on_torch(monkeypatch):
@@ -124,39 +126,44 @@ def test_int8_searches_exactly_unless_a_margin_is_given():
     assert Engine(model, "int8").search(sources, {"num_return_sequences": 4, "beam_margin": 0.01}) != exact
 
 
-@pytest.mark.parametrize("precision", ["in place", "fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_decoding_outlives_the_one_that_it_was_pickled_from(precision):
     original = on_kernels(toy_model(), precision)
     expected, copy = original.score(SOURCES, TARGETS), pickle.loads(pickle.dumps(original))
-    for array in original.arrays:
-        array.fill(0)
+    original.block.fill(0)
     assert copy.score(SOURCES, TARGETS) == expected
 
 
-def test_no_array_of_a_wrong_shape_or_type_reaches_a_kernel():
-    good = on_kernels(toy_model(), "in place")
-    for index, array in enumerate(good.arrays):
-        for bad in (array[:-1], array.astype(np.float64), np.repeat(array, 2, axis=-1)[..., ::2]):
-            with pytest.raises(Unsupported, match=good.code.needs[index].name):
-                KernelDecoding(good.code, [*good.arrays[:index], bad, *good.arrays[index + 1 :]], good.facts)
-    packed = on_kernels(toy_model(), "int8")
-    with pytest.raises(Unsupported, match="do not fit"):
-        PackedDecoding(packed.code, packed.block[:-64], packed.facts)
+def test_weights_that_were_packed_for_another_processor_are_not_unpickled(monkeypatch):
+    monkeypatch.setattr(runner, "processor", lambda: PORTABLE._replace(name="another"))
+    saved = pickle.dumps(on_kernels(toy_model()))
+    monkeypatch.undo()
+    assert pickle.loads(saved) is None
+
+
+def test_no_block_of_a_wrong_size_or_type_reaches_a_kernel():
+    good = on_kernels(toy_model(), "int8")
+    for bad in (good.block[:-64], good.block.astype(np.int8), np.repeat(good.block, 2)[::2]):
+        with pytest.raises(Unsupported, match="do not fit"):
+            KernelDecoding(good.code, bad, good.facts)
 
 
 def test_a_program_whose_widths_disagree_is_refused():
-    good = on_kernels(toy_model(), "in place")
-    operations = good.code.program.operations
-    for index, operation in enumerate(operations):
-        wider = (
-            *operations[:index],
-            operation._replace(width=operation.width + 16),
-            *operations[index + 1 :],
-        )
+    program, arrays = whole_model.trace_model(toy_model())
+    for index, operation in enumerate(program.operations):
+        wider = list(program.operations)
+        wider[index] = operation._replace(width=operation.width + 16)
         with pytest.raises(Unsupported):
-            KernelDecoding(
-                Code(good.code.program._replace(operations=wider), Layout.IN_PLACE), good.arrays, good.facts
-            )
+            packing.pack(Code(program._replace(operations=tuple(wider)), "fp32"), arrays)
+
+
+def test_generate_notices_a_change_to_any_one_value():
+    model, source = toy_model(output_bias=True), padded(sentences([5]))
+    assert model.generate(source, max_new_tokens=1, num_beams=1)[0, 1] != 30
+    first = model.backend.decoding(model).on_kernels
+    assert model.backend.decoding(model).on_kernels is first
+    model.lm_head.bias.data[30] = 100
+    assert model.generate(source, max_new_tokens=1, num_beams=1)[0, 1] == 30
 
 
 @pytest.mark.parametrize("name", ["lm_head.bias", "model.decoder.layers.0.feed_forward_norm.weight"])

@@ -12,8 +12,8 @@ import torch
 from numba.core.errors import TypingError
 
 from vanilla_transformer.backends.stand_ins import memory
+from vanilla_transformer.runtime.alignment import CACHE_LINE
 from vanilla_transformer.runtime.simd.pointers import floats_at
-from vanilla_transformer.runtime.sizes import CACHE_LINE
 
 BLOCK_BYTES = 2**27  # glibc would never keep a block of this size by itself
 

@@ -11,9 +11,11 @@ import torch
 from torch.testing import assert_close
 from toy_models import gradients, toy_batch, toy_model
 
-from vanilla_transformer.backends.stand_ins import functions, int16, launching, memory
-from vanilla_transformer.backends.stand_ins.int16 import Int16Products
-from vanilla_transformer.backends.stand_ins.lending import int16_products
+from vanilla_transformer.backends.stand_ins import functions, launching, linears, memory, precision
+from vanilla_transformer.backends.stand_ins.linears import KernelProducts
+from vanilla_transformer.backends.stand_ins.precision import int16_products
+from vanilla_transformer.runtime.products.packed import Kind
+from vanilla_transformer.runtime.products.selecting import processor
 
 
 @pytest.fixture(autouse=True, params=[1, 2], ids="{} threads".format)
@@ -30,16 +32,25 @@ def step(model, batch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"d_k": 40, "d_v": 8, "output_bias": True}, {"num_heads": 1}], ids=str
+    "settings",
+    [
+        {},
+        {"d_k": 40, "d_v": 8, "output_bias": True},
+        {"num_heads": 1},
+        {"d_model": 21, "num_heads": 3, "d_k": 5, "d_v": 19, "d_ff": 7},
+    ],
+    ids=str,
 )
 def test_kernels_equal_torch(settings, monkeypatch):
+    monkeypatch.setattr(precision, "beats_torch_in_fp32", lambda: True)
     model, batch = toy_model(**settings).train(), toy_batch((5, 19, 0, 1, 8), (17, 3, 6, 0, 1))
     launched = set()
-    monkeypatch.setattr(
-        functions, "launch", lambda kernel, *rest: (launched.add(kernel), launching.launch(kernel, *rest))
-    )
+    for module in (functions, linears):
+        monkeypatch.setattr(
+            module, "launch", lambda kernel, *rest: (launched.add(kernel), launching.launch(kernel, *rest))
+        )
     actual = step(model, batch)
-    assert len(launched) == 4
+    assert len(launched) == 6
     launched.clear()
     model.config._attn_implementation = "eager"
     with int16_products():
@@ -142,12 +153,15 @@ def test_a_label_outside_the_vocabulary_is_an_error():
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (7, 37, 265), (50, 3, 513), (302, 17, 16), (513, 300, 40)], ids=str
 )
-def test_integer_products_at_awkward_sizes(shape, rectify, slice_limit, monkeypatch):
-    monkeypatch.setattr(int16, "LARGEST_SLICED_WEIGHTS", slice_limit)
+@pytest.mark.parametrize(("kind", "error"), [(Kind.FP32, 1e-6), (Kind.INT16, 2e-4), (Kind.BF16, 8e-3)])
+def test_products_at_awkward_sizes(kind, error, shape, rectify, slice_limit, monkeypatch):
+    if kind == Kind.BF16 and kind not in processor().dots:
+        pytest.skip("this processor's record has no bf16")
+    monkeypatch.setattr(linears, "LARGEST_SLICED_WEIGHTS", slice_limit)
     monkeypatch.setattr(memory, "SMALLEST_PLAIN_BLOCK", 0)
 
     def assert_product(actual, left, right, where=True):
-        bound = 2e-4 * left.norm(dim=1)[:, None] * right.norm(dim=1)
+        bound = error * left.norm(dim=1)[:, None] * right.norm(dim=1)
         assert (((actual - left @ right.T).abs() <= bound) | ~torch.as_tensor(where)).all()
 
     tokens, outputs, inputs = shape
@@ -156,8 +170,9 @@ def test_integer_products_at_awkward_sizes(shape, rectify, slice_limit, monkeypa
     gradient = torch.randn(tokens, outputs) * torch.logspace(-8, 4, tokens)[:, None]
     weight[0] = x[-1]  # parallel lines come closest to overflow
     read = x.relu() if rectify else x
-    products = Int16Products(weight, None, rectify)
-    out, kept = products.output(x)
+    products = KernelProducts(kind, weight.requires_grad_(), None, after_relu=rectify)
+    out, kept = products.output(read)
+    assert torch.equal(KernelProducts(kind, weight, None, before_relu=True).output(read)[0], out.relu())
     for_x, for_weight, for_bias = products.gradients(gradient, kept)
     assert_product(out, read, weight)
     assert_product(for_x, gradient, weight.T, where=x > 1e-3 if rectify else True)
@@ -165,6 +180,9 @@ def test_integer_products_at_awkward_sizes(shape, rectify, slice_limit, monkeypa
     assert_product(for_weight, gradient.T, read.T)
     assert_product(products.gradients(gradient, kept, for_weight)[1] / 2, gradient.T, read.T)
     assert_product(for_bias[:, None], gradient.T, torch.ones(1, tokens))
+    products.trains_weight = False
+    frozen = products.gradients(gradient, kept)
+    assert torch.equal(frozen[0], for_x) and frozen[1] is None
     x[0, 0] = torch.nan
     assert products.output(x)[0][0].isnan().all()
 

@@ -28,7 +28,7 @@ def either_steps(request, monkeypatch):
 
 
 def searcher(model):
-    return model.backend.decoding(model, 64)
+    return model.backend.decoding(model)
 
 
 def ending_model(seed=0, **settings):
@@ -268,7 +268,7 @@ def test_search_uses_a_tuned_prefix():
 
 def test_generating_between_checkpointed_steps():
     model, source = toy_model(), padded(sentences([7]))
-    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True, "use_cache": True}
     expected = model.generate(source, **options).logits
     model.gradient_checkpointing_enable()
     torch.testing.assert_close(model.train().generate(source, **options).logits, expected)

@@ -65,7 +65,7 @@ def test_mixed_precision_leaves_the_fast_search_and_the_fused_loss(tmp_path):
     assert model.forward != forward_in_full_precision(model) == model._unchanged_forward
     assert model.train()(**toy_batch(), num_items_in_batch=9).logits is None
     assert Translator(model, toy_tokenizer()).backend.name == "kernels"
-    assert model.backend.decoding(model.eval(), 4).choice.name == "kernels"
+    assert model.backend.decoding(model.eval()).choice.name == "kernels"
 
     wrapped = model.forward  # a wrapper of the user's own, outside accelerate's, is not passed by
     model.forward = lambda *arguments, **options: wrapped(*arguments, **options)

@@ -40,3 +40,18 @@ def test_it_steps_as_torchs_muon_and_adamw_do():
     for (name, weight), before in zip(ours.named_parameters(), start.parameters(), strict=True):
         error = (weight - named[name]).norm() / (named[name] - before).norm()
         assert error < (0.05 if name in matrices else 1e-4), name  # torch's Muon iterates in bf16
+
+
+def test_in_blocks_it_steps_as_it_would_for_each_block_alone():
+    def layers(rows):
+        return torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"layers": torch.nn.ParameterList(rows)})})
+
+    torch.manual_seed(0)
+    weight, gradient = torch.randn(2, 24, 40)
+    whole, apart = layers([weight.clone()]), layers([block.clone() for block in weight.split(8)])
+    for model, block_rows in ((whole, 8), (apart, 0)):
+        weights = list(model.parameters())
+        for own, part in zip(weights, gradient.chunk(len(weights)), strict=True):
+            own.grad = part.clone()
+        Muon(model, block_rows, lr=0.1).step()
+    torch.testing.assert_close(next(whole.parameters()), torch.cat(list(apart.parameters())))

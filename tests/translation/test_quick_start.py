@@ -18,7 +18,7 @@ from vanilla_transformer import Translator, UserError
 from vanilla_transformer.model.transformer import FeedForward
 from vanilla_transformer.runtime import store
 from vanilla_transformer.translation import quick_start
-from vanilla_transformer.translation.engine import LAYOUTS, QuickEngine
+from vanilla_transformer.translation.engine import PRECISIONS, QuickEngine
 
 REPORT = """
 import json, sys
@@ -46,7 +46,7 @@ def in_a_new_process(script, *arguments, **environment):
 
 
 def saved(folder, precision="fp32"):
-    return quick_start.load(quick_start.Origin.of(folder, None), LAYOUTS[precision], on_any_device=False)
+    return quick_start.load(quick_start.Origin.of(folder, None), precision, on_any_device=False)
 
 
 def quick_translator(folder):
@@ -58,7 +58,7 @@ def quick_translator(folder):
     return translator
 
 
-@pytest.mark.parametrize("precision", LAYOUTS)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_second_start_imports_no_torch_and_gives_the_same(folder, precision):
     translator = Translator.from_pretrained(folder, precision, "cpu")
     script = (
@@ -143,7 +143,7 @@ def test_a_new_gpu_outdates_an_entry_unless_the_cpu_is_asked_for(folder, monkeyp
     Translator.from_pretrained(folder, device="cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     assert saved(folder)
-    assert quick_start.load(quick_start.Origin.of(folder, None), LAYOUTS["fp32"], on_any_device=True) is None
+    assert quick_start.load(quick_start.Origin.of(folder, None), "fp32", on_any_device=True) is None
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ A forward pass runs the model's code, with stand-ins for the parts that are foun
 
 import functools
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,28 +19,25 @@ from torch import nn
 
 from vanilla_transformer.backends import packing
 from vanilla_transformer.backends.stand_ins.lending import lending, stand_ins_of
+from vanilla_transformer.backends.stand_ins.precision import kind_of_products
 from vanilla_transformer.backends.tracing.whole_model import Traced, trace_model
 from vanilla_transformer.model.backend import Backend
-from vanilla_transformer.model.decoding import Decoding, ModelFacts, Result, Sentences
+from vanilla_transformer.model.decoding import Decoding, ModelFacts
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 from vanilla_transformer.model.probing import has_hooks, is_compiling
-from vanilla_transformer.model.search import Steps
 from vanilla_transformer.model.steps import TorchDecoding
 from vanilla_transformer.model.watching import Snapshot
 from vanilla_transformer.runtime import store
-from vanilla_transformer.runtime.kernel_steps import TooLong
+from vanilla_transformer.runtime.driving.runner import KernelDecoding
+from vanilla_transformer.runtime.driving.workspace import TooLong
 from vanilla_transformer.runtime.lowering import Code
 from vanilla_transformer.runtime.program import Unsupported
-from vanilla_transformer.runtime.records import Layout
-from vanilla_transformer.runtime.runner import KernelDecoding, PackedDecoding
 
-WORTH_A_COPY = 32  # from this many hypotheses on, the faster product repays laying the weights out
 EAGER = 'attn_implementation is "eager"'
 
 _code_as_imported = Snapshot([VanillaTransformerForConditionalGeneration])
-store.source_digest(
-    *store.PROGRAM_SOURCES
-)  # kept from now on, so that a later edit of the files cannot count
+# It is kept from now on, so that a later edit of the files cannot count.
+store.source_digest(*store.PROGRAM_SOURCES)
 
 
 @functools.cache
@@ -59,35 +55,41 @@ class FastBackend(Backend):
         _guard_forks()
         return lending(model, loss_only)
 
-    def decoding(self, model: Any, hypotheses: int) -> Decoding:
+    def decoding(self, model: Any) -> Decoding:
         if torch.is_autocast_enabled("cpu"):
             return TorchDecoding(model, "autocast is on")
-        decoding = choose_decoding(model, Layout.PANELS if hypotheses >= WORTH_A_COPY else Layout.IN_PLACE)
+        decoding = choose_decoding(model, "fp32", keep=True)
         return AnyLength(decoding, model) if isinstance(decoding, KernelDecoding) else decoding
 
 
-def choose_decoding(model: Any, layout: Layout) -> Decoding:
-    """On the model's present weights. `layout` is for the kernels, if they can run it."""
+def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
+    """On the model's present weights. `precision` is for the kernels, if they can run it.
+
+    With `keep`, their copy of the weights stays with the model, and serves again if every value is the same.
+    """
     _guard_forks()
     try:
         if _is_eager(model):
             raise Unsupported(EAGER)
         if model.device.type != "cpu":
             raise Unsupported(f"the kernels are for the CPU, and it is on {model.device}")
-        if layout in (Layout.IN_PLACE, Layout.PANELS) and model.dtype != torch.float32:
+        if precision == "fp32" and model.dtype != torch.float32:
             raise Unsupported(f"its weights are {model.dtype}")
         found = model.findings.get(model, ("program", model.dtype), lambda: _program_or_reason(model))
         if isinstance(found, str):
             raise Unsupported(found)
-        traced, codes = found
-        if not all(
-            array.is_cpu and array.dtype in (model.dtype, torch.float32) for array in traced.arrays.values()
-        ):
+        (program, arrays), kept = found
+        if not all(array.is_cpu and array.dtype in (model.dtype, torch.float32) for array in arrays.values()):
             raise Unsupported("its weights differ in device or in type")
-        code = codes[layout] = codes.get(layout) or Code(traced.program, layout)
-        if layout == Layout.IN_PLACE:
-            return KernelDecoding(code, packing.in_place(code, traced.arrays), ModelFacts.of(model.config))
-        return PackedDecoding(code, packing.pack(code, traced.arrays), ModelFacts.of(model.config))
+        key = (precision, packing.digest(arrays)) if keep else None
+        if (decoding := kept.get(key)) is None:
+            code = Code(program, precision)
+            if keep:
+                kept.clear()
+            decoding = KernelDecoding(code, packing.pack(code, arrays), ModelFacts.of(model.config))
+            if keep:
+                kept[key] = decoding
+        return decoding
     except Unsupported as reason:
         return TorchDecoding(model, str(reason))
 
@@ -106,22 +108,27 @@ class AnyLength(Decoding):
     def workers(self) -> int:
         return self.on_kernels.workers()
 
-    def run_batches(
-        self, work: Callable[[Steps, list[int]], Result], sources: Sentences, batches: list[list[int]]
-    ) -> list[Result]:
+    def search_each(self, *arguments: Any) -> Any:
+        return self._on_either("search_each", arguments)
+
+    def run_batches(self, *arguments: Any) -> Any:
+        return self._on_either("run_batches", arguments)
+
+    def _on_either(self, method: str, arguments: tuple) -> Any:
         try:
-            return self.on_kernels.run_batches(work, sources, batches)
+            return getattr(self.on_kernels, method)(*arguments)
         except TooLong:
-            return decoding_for_long_sentences(self.model).run_batches(work, sources, batches)
+            return getattr(decoding_for_long_sentences(self.model), method)(*arguments)
 
 
 def describe_backend(model: Any) -> str:
     """What runs this model's search, what stands in for its parts in its present mode, and why."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside PEFT's wrapper
-    lines = [f"Decoding: {model.backend.decoding(model, 1).choice}."] if model.can_generate() else []
+    lines = [f"Decoding: {model.backend.decoding(model).choice}."] if model.can_generate() else []
     if _is_eager(model):
         return "\n".join([*lines, f"Every part runs as written, as {EAGER}."])
-    parts = (stand_in.describe() for stand_in in stand_ins_of(model) if stand_in.is_wanted(int16=False))
+    products = kind_of_products(model)
+    parts = (stand_in.describe() for stand_in in stand_ins_of(model) if stand_in.is_wanted(products))
     return "\n".join(lines + list(dict.fromkeys(parts)))
 
 
@@ -134,7 +141,7 @@ def _is_eager(model: Any) -> bool:
     return model.config._attn_implementation == "eager"
 
 
-def _program_or_reason(model: Any) -> tuple[Traced, dict[Layout, Code]] | str:
+def _program_or_reason(model: Any) -> tuple[Traced, dict[Any, Decoding]] | str:
     if any(map(has_hooks, model.modules())):
         return "it has hooks"
     if not all(type(weight) is nn.Parameter and weight.is_cpu for weight in model.parameters()):

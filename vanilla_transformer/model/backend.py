@@ -12,6 +12,6 @@ class Backend:
         """Around a forward pass: inside, faster code may stand in for parts of the model."""
         return nullcontext()
 
-    def decoding(self, model: Any, hypotheses: int) -> Decoding:
-        """What runs one search over this many hypotheses, on the model's present weights."""
+    def decoding(self, model: Any) -> Decoding:
+        """What runs one search, on the model's present weights."""
         return TorchDecoding(model, "the package is not imported")

@@ -1,8 +1,11 @@
 """Searching and scoring any number of sentences, in batches of similar length. No torch is needed here."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
+from .sampling import new_seeds
 from .search import Hypothesis, SearchOptions, Steps, beam_search
 
 Result = TypeVar("Result")
@@ -51,33 +54,54 @@ class Decoding:
         options: SearchOptions,
         batch_size: int | None = None,
         prefixes: Sentences | None = None,
+        with_scores: bool = True,
     ) -> list[list[Hypothesis]]:
-        """Each source's best translations, best first."""
+        """Each source's best translations, best first. Samples have no score, and others may lack one
+        unless it is asked for: it is then NaN.
+        """
+        _check_ids(sources, self.facts.vocab_size)
+        _check_ids(prefixes or [[options.start_token]], self.facts.output_vocab_size)
+        if not options.sampling:
+            return self.search_each(sources, options, batch_size, prefixes, None, with_scores)
+        count = options.num_results  # each sample is a sentence of its own
+        sources, prefixes = (
+            [row for row in rows or () for _ in range(count)] for rows in (sources, prefixes)
+        )
+        found = self.search_each(
+            sources, replace(options, num_results=1), batch_size, prefixes, new_seeds(len(sources)), False
+        )
+        return [
+            [Hypothesis(sample.tokens, math.nan) for one in found[start : start + count] for sample in one]
+            for start in range(0, len(found), count)
+        ]
+
+    def search_each(
+        self,
+        sources: Sentences,
+        options: SearchOptions,
+        batch_size: int | None,
+        prefixes: Sentences | None,
+        seeds: Sequence[int] | None,
+        with_scores: bool,
+    ) -> list[list[Hypothesis]]:
+        """A backend may have a quicker way than search.py's."""
 
         def work(steps: Steps, batch: list[int]) -> list[list[Hypothesis]]:
             lengths = [len(sources[index]) for index in batch]
-            return beam_search(steps, lengths, options, prefixes and [prefixes[index] for index in batch])
+            own: Any = [rows and [rows[index] for index in batch] for rows in (prefixes, seeds)]
+            return beam_search(steps, lengths, options, *own)
 
-        _check_ids(prefixes or [[options.start_token]], self.facts.output_vocab_size)
-        return self._map(work, sources, options.num_beams, batch_size)
+        return self.in_batches(work, sources, options.num_beams, batch_size)
 
     def score(self, sources: Sentences, targets: Sentences) -> list[list[float]]:
         """The log-probability of each target token, given the source and the tokens before it."""
 
         def work(steps: Steps, batch: list[int]) -> list[list[float]]:
-            scores: dict[int, list[float]] = {index: [] for index in batch}
-            tokens, position = [self.facts.decoder_start_token_id] * len(batch), 0
-            while parents := [row for row, index in enumerate(batch) if position < len(targets[index])]:
-                steps.advance(parents, [tokens[row] for row in parents])
-                batch = [batch[row] for row in parents]
-                tokens = [targets[index][position] for index in batch]
-                for index, log_prob in zip(batch, steps.log_probs(tokens), strict=True):
-                    scores[index].append(log_prob)
-                position += 1
-            return list(scores.values())
+            return steps.score(self.facts.decoder_start_token_id, [targets[index] for index in batch])
 
+        _check_ids(sources, self.facts.vocab_size)
         _check_ids(targets, self.facts.output_vocab_size)
-        return self._map(work, sources, 1, None)
+        return self.in_batches(work, sources, 1, None)
 
     def workers(self) -> int:
         """How many batches run at once."""
@@ -89,10 +113,10 @@ class Decoding:
         """Calls `work` on each batch, with steps that have encoded its sources."""
         raise NotImplementedError
 
-    def _map(
+    def in_batches(
         self, work: Callable[[Steps, list[int]], list], sources: Sentences, beams: int, batch_size: int | None
     ) -> list:
-        _check_ids(sources, self.facts.vocab_size)
+        """`work` gives a result for each sentence of a batch. They return in the order of the sources."""
         rows_each = max(FEWEST_ROWS_FOR_A_WORKER, -(-len(sources) // self.workers()) * beams)
 
         def size(longest: int) -> int:

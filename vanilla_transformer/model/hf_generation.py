@@ -10,12 +10,12 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from .decoding import ModelFacts
+from .hf_outputs import OUTPUT_SETTINGS, Outputs
 from .hf_settings import covered_options, merge_settings, to_search_options, without_unset
 from .hf_stock_loop import paper_decoding
 from .hf_workarounds import STOCK_DEFAULTS
 from .probing import has_hooks, is_compiling
 from .scope import padding_mask
-from .search import Hypothesis, SearchOptions
 from .steps import plain_logits, works_with_a_cache
 
 SEARCH_INPUTS = {
@@ -58,14 +58,15 @@ class SearchGenerationMixin(GenerationMixin):
         prefix_length = len(prefixes[0]) if prefixes else 1
         facts = ModelFacts.of(self.config)
 
-        options = covered_options(settings, facts, prefix_length)
+        outputs = Outputs.of(settings, wants_the_cache=kwargs.get("use_cache") is True)
+        options = outputs and covered_options(settings | dict.fromkeys(OUTPUT_SETTINGS), facts, prefix_length)
         if options and source is not None and rest.keys() <= SEARCH_INPUTS and not needs_the_stock_loop(self):
             sources = _unpadded(source, rest["attention_mask"])
             prefixes = prefixes or [[options.start_token]] * len(source)
             if sources is not None and len(prefixes) == len(sources):
-                decoding = self.backend.decoding(self, len(sources) * options.num_beams)
-                results = decoding.search(sources, options, None, prefixes)
-                return _padded(results, prefixes, options, settings["pad_token_id"]).to(source.device)
+                assert outputs
+                decoding, pad_id = self.backend.decoding(self), settings["pad_token_id"]
+                return outputs.search(decoding, sources, prefixes, options, pad_id, source.device)
 
         changes = paper_decoding(
             to_search_options(settings, facts, prefix_length), settings, rest, prefix_length
@@ -155,17 +156,3 @@ def _unpadded(ids: Tensor, mask: Tensor) -> list[list[int]] | None:
             return None
         sources.append(row[start:stop])
     return sources
-
-
-def _padded(
-    results: list[list[Hypothesis]], prefixes: list[list[int]], options: SearchOptions, pad_id: int | None
-) -> Tensor:
-    if pad_id is None:
-        pad_id = options.end_tokens[0] if options.end_tokens else -1
-    rows = [
-        prefix + (hypotheses[rank].tokens if rank < len(hypotheses) else [])
-        for prefix, hypotheses in zip(prefixes, results, strict=True)
-        for rank in range(options.num_results)
-    ]
-    width = max(map(len, rows), default=1)
-    return torch.tensor([row + [pad_id] * (width - len(row)) for row in rows]).long().view(-1, width)

@@ -5,12 +5,14 @@ Two entries of our own give the paper's decoding (section 6.1), which no stock s
 Settings are plain dictionaries here, as `vars(generation_config)` is, so transformers is not needed.
 """
 
+import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from .decoding import ModelFacts
 from .hf_workarounds import PLACEHOLDER_MAX_LENGTH, STOCK_DEFAULTS, is_a_users_choice
+from .sampling import Sampling
 from .search import SearchOptions
 
 Settings = Mapping[str, Any]
@@ -26,6 +28,7 @@ SEARCH_READS = {
     *("bos_token_id", "pad_token_id", "eos_token_id", "decoder_start_token_id", "forced_eos_token_id"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "transformers_version"),
 }
+SAMPLING_READS = {"do_sample", *Sampling._fields}
 
 
 def paper_settings(config: Any) -> dict[str, Any]:
@@ -85,9 +88,11 @@ def without_unset(arguments: Settings) -> dict[str, Any]:
 
 def covered_options(settings: Settings, facts: ModelFacts, prefix_length: int = 1) -> SearchOptions | None:
     """None if a setting is beyond our search, or is wrong: transformers' loop has the error messages."""
+    samples = _sampling(settings) is not None
     is_covered = (
         all(
             name in SEARCH_READS
+            or (samples and name in SAMPLING_READS)
             or name.startswith("_")
             or value is None
             or (value == STOCK_DEFAULTS[name] if name in STOCK_DEFAULTS else value is False)
@@ -100,7 +105,7 @@ def covered_options(settings: Settings, facts: ModelFacts, prefix_length: int = 
         and settings["early_stopping"] in (True, False, None, "never")
         and isinstance(settings["decoder_start_token_id"], int)
         and len(_ids(settings["forced_eos_token_id"])) <= 1
-        and 1 <= (settings["num_return_sequences"] or 0) <= settings["num_beams"]
+        and 1 <= (settings["num_return_sequences"] or 0) <= (math.inf if samples else settings["num_beams"])
     )
     if not is_covered:
         return None
@@ -150,6 +155,22 @@ def to_search_options(settings: Settings, facts: ModelFacts, prefix_length: int 
         forced_first_token=settings["forced_bos_token_id"] if prefix_length == 1 else None,
         forced_last_token=next(iter(_ids(settings["forced_eos_token_id"])), None),
         renormalize=bool(settings["renormalize_logits"]),
+        sampling=_sampling(settings),
+    )
+
+
+def _sampling(settings: Settings) -> Sampling | None:
+    """None too for sampling with beams, and for values that transformers refuses or reads in its own way."""
+    if settings["do_sample"] is not True or settings["num_beams"] != 1:
+        return None
+    given = Sampling(**{name: settings[name] for name in Sampling._fields if settings[name] is not None})
+    is_valid = (
+        isinstance(given.temperature, Real) and isinstance(given.top_p, Real) and type(given.top_k) is int
+    )
+    return (
+        given
+        if is_valid and 1e-30 < given.temperature < 1e30 and 0 < given.top_p <= 1 and given.top_k >= 0
+        else None
     )
 
 

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from .sampling import Sampling, uniform
+
 Tokens = tuple[int, ...]
+Candidates = tuple[list[list[float]], list[list[int]]]  # for each row: log-probabilities, and their tokens
 
 MAX_BEAMS = 1000  # that the commands and Translator take: a step weighs the square of this many candidates
 
@@ -16,13 +19,18 @@ class Steps(Protocol):
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Make row i the old row `parents[i]` followed by `tokens[i]`. At first, rows are sentences."""
 
-    def log_probs(self, tokens: list[int]) -> list[float]:
-        """For each row, the log-probability that its next token is the given one."""
-
     def best_tokens(
         self, count: int, banned: Tokens, banned_in_row: list[tuple[int, int]], renormalize: bool
-    ) -> tuple[list[list[float]], list[list[int]]]:
-        """The log-probabilities and ids of each row's likeliest allowed tokens, best first."""
+    ) -> Candidates:
+        """Each row's likeliest allowed tokens, best first."""
+
+    def drawn_tokens(
+        self, draws: list[float], sampling: Sampling, banned: Tokens, banned_in_row: list[tuple[int, int]]
+    ) -> Candidates:
+        """For each row, the token at which the probabilities add up to its draw. It counts as certain."""
+
+    def score(self, start_token: int, targets: Sequence[Sequence[int]]) -> list[list[float]]:
+        """In the place of a search: the log-probability of each token of each sentence's target."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class SearchOptions:
     forced_last_token: int | None = None
     renormalize: bool = False  # share the probability of banned tokens among the rest
     beam_margin: float = math.inf  # drop hypotheses this far behind the best: faster, but inexact
+    sampling: Sampling | None = None  # with one beam: draw each token, and do not take the best
 
     def penalty(self, length: int) -> float:
         return (paper_length(length) if self.paper_penalty else length) ** self.length_penalty
@@ -57,6 +66,11 @@ class SearchOptions:
             return self.max_length
         limit = max(source_length + self.max_extra_length, self.min_length + 1)
         return limit if self.max_length is None else min(limit, self.max_length)
+
+    def forced_token(self, length: int, limit: int) -> int | None:
+        if length == limit and self.forced_last_token is not None:
+            return self.forced_last_token
+        return self.forced_first_token if length == 1 else None
 
 
 def paper_length(length: int) -> float:
@@ -74,12 +88,15 @@ def beam_search(
     source_lengths: Sequence[int],
     options: SearchOptions,
     prefixes: Sequence[Sequence[int]] | None = None,
+    seeds: Sequence[int] | None = None,
 ) -> list[list[Hypothesis]]:
     """Each sentence's best translations. Prefixes have one length and begin with the start token."""
     prefixes = prefixes or [(options.start_token,)] * len(source_lengths)
     beams = [
-        Beam(tuple(prefix), options.limit(source_length), options)
-        for prefix, source_length in zip(prefixes, source_lengths, strict=True)
+        Beam(tuple(prefix), options.limit(source_length), options, seed)
+        for prefix, source_length, seed in zip(
+            prefixes, source_lengths, seeds or [0] * len(prefixes), strict=True
+        )
     ]
     for tokens in zip(*prefixes, strict=True):
         steps.advance(list(range(len(beams))), list(tokens))
@@ -90,7 +107,11 @@ def beam_search(
     while unfinished:
         length += 1
         banned, banned_in_row = _bans(unfinished, length, options)
-        log_probs, candidates = steps.best_tokens(count, banned, banned_in_row, options.renormalize)
+        if options.sampling:
+            draws = [uniform(beam.seed, length) for beam in unfinished]
+            log_probs, candidates = steps.drawn_tokens(draws, options.sampling, banned, banned_in_row)
+        else:
+            log_probs, candidates = steps.best_tokens(count, banned, banned_in_row, options.renormalize)
         parents: list[int] = []
         first_row = 0
         for beam in unfinished:
@@ -106,8 +127,9 @@ def beam_search(
 class Beam:
     """The search for one sentence. It shares nothing with the others, so batching cannot change it."""
 
-    def __init__(self, prefix: Tokens, limit: int, options: SearchOptions) -> None:
+    def __init__(self, prefix: Tokens, limit: int, options: SearchOptions, seed: int = 0) -> None:
         self.options = options
+        self.seed = seed  # for sampling
         self.limit = limit
         self.prefix_length = len(prefix)
         self.live: list[tuple[float, Tokens]] = [(0.0, prefix)]  # with summed log-probabilities, best first
@@ -118,9 +140,7 @@ class Beam:
     ) -> list[int]:
         """Keep the best continuations by one token, and return the row that each live one came from."""
         options = self.options
-        forced = options.forced_first_token if length == 1 else None
-        if length == self.limit and options.forced_last_token is not None:
-            forced = options.forced_last_token
+        forced = options.forced_token(length, self.limit)
         candidates = [  # negated, so that the best sorts first
             (-total - log_prob, row, token, history)
             for row, (total, history) in zip(rows, self.live, strict=True)

@@ -16,9 +16,11 @@ from .decoding import Choice, Decoding, ModelFacts, Result, Sentences
 from .hf_caches import CACHE_NAME
 from .hf_workarounds import forward_in_full_precision
 from .probing import evaluating, has_hooks, input_device, trial
-from .search import Steps
+from .sampling import Sampling
+from .search import Candidates, Steps, Tokens
 
 ROWS_IN_BATCH_OFF_THE_CPU = 1024
+SCORED_AT_ONCE = 1024  # tokens, each with a row of logits
 TRIAL_SOURCE_LENGTHS, TRIAL_TARGET_LENGTH = (9, 4), 40
 
 
@@ -46,20 +48,58 @@ class PlainSteps:
             logits.append(plain_logits(self.forward, **inputs, decoder_input_ids=self.tensor(rows)))
         self.logits = torch.cat([sentence[:, -1] for sentence in logits]).float()  # [rows, vocabulary]
 
-    def log_probs(self, tokens: list[int]) -> list[float]:
-        return self.logits.log_softmax(dim=1)[range(len(tokens)), tokens].tolist()
-
     def best_tokens(
-        self, count: int, banned: tuple[int, ...], banned_in_row: list[tuple[int, int]], renormalize: bool
-    ) -> tuple[list[list[float]], list[list[int]]]:
-        scores = self.logits.log_softmax(dim=1)
-        scores[:, list(banned)] = -math.inf
-        if banned_in_row:
-            scores[self.tensor(banned_in_row).unbind(1)] = -math.inf
+        self, count: int, banned: Tokens, banned_in_row: list[tuple[int, int]], renormalize: bool
+    ) -> Candidates:
+        scores = without_banned(self.logits.log_softmax(dim=1), banned, banned_in_row)
         if renormalize:
             scores = scores.log_softmax(dim=1)
         log_probs, tokens = scores.topk(min(count, scores.shape[1]))
         return log_probs.tolist(), tokens.tolist()
+
+    def drawn_tokens(
+        self, draws: list[float], sampling: Sampling, banned: Tokens, banned_in_row: list[tuple[int, int]]
+    ) -> Candidates:
+        scores = for_sampling(without_banned(self.logits.clone(), banned, banned_in_row), sampling)
+        sums = scores.softmax(dim=1).cumsum(dim=1)
+        tokens = (sums <= sums.new_tensor(draws)[:, None] * sums[:, -1:]).sum(dim=1, keepdim=True)
+        return torch.where(sums[:, -1:] > 0, 0.0, -math.inf).tolist(), tokens.tolist()
+
+    def score(self, start_token: int, targets: Sentences) -> list[list[float]]:
+        scores: list[list[float]] = [[] for _ in targets]
+        left, position = list(range(len(targets))), 0
+        while parents := [row for row, index in enumerate(left) if position < len(targets[index])]:
+            left = [left[row] for row in parents]
+            self.advance(
+                parents, [targets[index][position - 1] if position else start_token for index in left]
+            )
+            tokens = [targets[index][position] for index in left]
+            for index, log_prob in zip(
+                left, self.logits.log_softmax(dim=1)[range(len(left)), tokens].tolist(), strict=True
+            ):
+                scores[index].append(log_prob)
+            position += 1
+        return scores
+
+
+def without_banned(scores: Any, banned: Tokens, banned_in_row: list[tuple[int, int]]) -> Any:
+    """In place, on a tensor or an array."""
+    scores[:, list(banned)] = -math.inf
+    if banned_in_row:
+        scores[tuple(map(list, zip(*banned_in_row, strict=True)))] = -math.inf
+    return scores
+
+
+def for_sampling(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Over the temperature, and minus infinity for each token that is not kept."""
+    scores = logits / sampling.temperature
+    if 0 < sampling.top_k < scores.shape[1]:
+        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -math.inf)
+    if sampling.top_p < 1:
+        ordered = scores.sort(descending=True).values
+        last_kept = (ordered.softmax(dim=1).cumsum(dim=1)[:, :-1] < sampling.top_p).sum(dim=1, keepdim=True)
+        scores = scores.masked_fill(scores < ordered.gather(1, last_kept), -math.inf)
+    return scores
 
 
 class TorchSteps(PlainSteps):
@@ -77,8 +117,24 @@ class TorchSteps(PlainSteps):
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         self.extend(parents, [[token] for token in tokens])
 
+    def score(self, start_token: int, targets: Sentences) -> list[list[float]]:
+        """Many of a target's tokens go through the decoder together, as in training."""
+        scores: list[list[float]] = [[] for _ in targets]
+        left, start = list(range(len(targets))), 0
+        while parents := [row for row, index in enumerate(left) if start < len(targets[index])]:
+            left = [left[row] for row in parents]
+            stop = min(start + max(1, SCORED_AT_ONCE // len(left)), max(map(len, targets)))
+            rows = [[start_token, *targets[index], *[start_token] * stop][start : stop + 1] for index in left]
+            log_probs = self.extend(parents, [row[:-1] for row in rows]).float().log_softmax(dim=2)
+            chosen = log_probs.gather(2, self.tensor(rows)[:, 1:, None].to(log_probs.device))
+            for index, row in zip(left, chosen[..., 0].tolist(), strict=True):
+                scores[index] += row[: len(targets[index]) - start]
+            start = stop
+        return scores
+
     @torch.no_grad()
-    def extend(self, parents: list[int], tokens: list[list[int]]) -> None:
+    def extend(self, parents: list[int], tokens: list[list[int]]) -> Tensor:
+        """By several tokens a row. Returns the logits after each of them."""
         rows, sentences = self.tensor(parents), [self.sentence_of_row[parent] for parent in parents]
         if sentences != self.sentence_of_row:  # a sentence's hypotheses all see the same source
             self.memory, self.source_mask = self.memory[rows.to(self.memory.device)], self.source_mask[rows]
@@ -95,6 +151,7 @@ class TorchSteps(PlainSteps):
             **{CACHE_NAME: self.cache},
         )
         self.cache, self.logits = output[CACHE_NAME], output["logits"][:, -1].float()
+        return output["logits"]
 
 
 class TorchDecoding(Decoding):

@@ -13,11 +13,13 @@ import numpy as np
 import xxhash
 
 from vanilla_transformer.files import written_whole
-from vanilla_transformer.runtime.weights import aligned_bytes
+from vanilla_transformer.runtime.alignment import aligned_bytes
 
 LARGEST_TOTAL = 4 * 2**30  # bytes; beyond this, the entries used longest ago go
 HEAD = struct.Struct("<16s16sQ")  # digests of the key and of the content, and the length of the notes
-PROGRAM_SOURCES = ("model", "backends", "runtime", "checkpoints", "translation")  # all that shapes a program
+# All that shapes a program, and all that every kernel is made from.
+PROGRAM_SOURCES = [f"{name}/**/*" for name in ("model", "backends", "runtime", "checkpoints", "translation")]
+KERNEL_SOURCES = ["runtime/*", "runtime/simd/*", "runtime/products/*"]
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -58,9 +60,9 @@ def save(name: Any, key: Any, notes: Any, block: Any) -> bool:
 
 
 @functools.cache
-def source_digest(*folders: str) -> str:
-    """Of these folders of the package, as they were when this process first asked."""
-    files = sorted(file for name in folders for file in (PACKAGE / name).rglob("*.py"))
+def source_digest(*patterns: str) -> str:
+    """Of the package's files that match these patterns, as they were when this process first asked."""
+    files = sorted(file for pattern in patterns for file in PACKAGE.glob(f"{pattern}.py"))
     return _digest(*(file.read_bytes() for file in files)).hex()
 
 

@@ -13,15 +13,14 @@ from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.model.decoding import Choice, Decoding, ModelFacts
 from vanilla_transformer.model.hf_settings import search_options
 from vanilla_transformer.model.search import Hypothesis, SearchOptions
-from vanilla_transformer.runtime.kernel_steps import TooLong
-from vanilla_transformer.runtime.records import Layout
-from vanilla_transformer.runtime.runner import KernelDecoding
+from vanilla_transformer.runtime.driving.runner import KernelDecoding
+from vanilla_transformer.runtime.driving.workspace import TooLong
 from vanilla_transformer.translation.quick_start import Origin, Prepared, code_is_as_on_disk
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-LAYOUTS = {"fp32": Layout.PANELS, "bf16": Layout.BF16, "int8": Layout.INT8}
+PRECISIONS = ("fp32", "bf16", "int8")
 REMEMBERED_OPTIONS = 100
 
 
@@ -65,7 +64,7 @@ class Engine:
     def choice(self) -> Choice:
         return self.decoding().choice
 
-    def decoding(self, hypotheses: int = 1) -> Decoding:
+    def decoding(self) -> Decoding:
         """Chosen again whenever the model has changed."""
         chosen = self._chosen
         if chosen is None or chosen[0].has_changed(self.model):
@@ -75,7 +74,7 @@ class Engine:
             with self._lock:
                 if self._chosen is chosen:
                     state = still_snapshot(self.model, weights=True)
-                    self._chosen = state, choose_decoding(self.model, LAYOUTS[self.precision])
+                    self._chosen = state, choose_decoding(self.model, self.precision)
                     self._report_precision(self._chosen[1], chosen and chosen[1])
                 chosen = self._chosen
         assert chosen is not None
@@ -101,9 +100,7 @@ class Engine:
             raise UserError(f"Cannot translate with these settings: {one_line(error)}") from error
 
         def search(some: list[list[int]], options: SearchOptions) -> list[list[Hypothesis]]:
-            return self._run(
-                lambda decoding: decoding.search(some, options, batch_size), len(some) * options.num_beams
-            )
+            return self._run(lambda decoding: decoding.search(some, options, batch_size, None, with_scores))
 
         results = search(sources, replace(options, beam_margin=margin or math.inf))
         # Pruning picks the best translation however many are asked for. The exact search adds runners-up.
@@ -123,10 +120,10 @@ class Engine:
 
     def score(self, sources: list[list[int]], targets: list[list[int]]) -> list[list[float]]:
         """The log-probability of each target token."""
-        return self._run(lambda decoding: decoding.score(sources, targets), len(sources))
+        return self._run(lambda decoding: decoding.score(sources, targets))
 
-    def _run(self, work: Callable[[Decoding], Result], hypotheses: int) -> Result:
-        decoding = self.decoding(hypotheses)
+    def _run(self, work: Callable[[Decoding], Result]) -> Result:
+        decoding = self.decoding()
         try:
             with nullcontext() if isinstance(decoding, KernelDecoding) else self._torch_precision():
                 return work(decoding)
@@ -180,8 +177,8 @@ class LiveEngine(Engine):
         self._model, self.precision = model, precision
         self._reset()
 
-    def decoding(self, hypotheses: int = 1) -> Decoding:
-        return self.model.backend.decoding(self.model, hypotheses)
+    def decoding(self) -> Decoding:
+        return self.model.backend.decoding(self.model)
 
 
 class QuickEngine(Engine):
@@ -191,6 +188,11 @@ class QuickEngine(Engine):
         self._model, self._tokenizer, self.precision = None, None, precision
         self._prepared, self._origin = prepared._replace(codec=None), origin  # type: ignore[arg-type]
         self._reset()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._prepared and self._prepared.decoding is None:  # it was packed for another processor
+            self._prepared = None  # type: ignore[assignment]
 
     @property
     def model(self) -> Any:
@@ -217,9 +219,9 @@ class QuickEngine(Engine):
     def facts(self) -> ModelFacts:
         return prepared.decoding.facts if (prepared := self._prepared) else super().facts
 
-    def decoding(self, hypotheses: int = 1) -> Decoding:
+    def decoding(self) -> Decoding:
         prepared = self._prepared
-        return prepared.decoding if prepared and code_is_as_on_disk() else super().decoding(hypotheses)
+        return prepared.decoding if prepared and code_is_as_on_disk() else super().decoding()
 
     def _has_a_search_of_its_own(self) -> bool:
         return not (self._prepared and code_is_as_on_disk()) and super()._has_a_search_of_its_own()

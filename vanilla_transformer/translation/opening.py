@@ -6,10 +6,10 @@ import sys
 from typing import Any, NamedTuple
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.runtime.runner import PackedDecoding
+from vanilla_transformer.runtime.driving.runner import KernelDecoding
 from vanilla_transformer.translation import quick_start
 from vanilla_transformer.translation.codec import Codec, make_codec
-from vanilla_transformer.translation.engine import LAYOUTS, Engine, QuickEngine
+from vanilla_transformer.translation.engine import Engine, QuickEngine
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def open_checkpoint(
     if "transformers" not in sys.modules and (device in ANY_DEVICE or str(device) == "cpu"):
         origin = quick_start.Origin.of(checkpoint, revision)
         may_take_a_gpu = device in ANY_DEVICE and precision != "int8"
-        if origin and (prepared := quick_start.load(origin, LAYOUTS[precision], may_take_a_gpu)):
+        if origin and (prepared := quick_start.load(origin, precision, may_take_a_gpu)):
             return Opened(QuickEngine(prepared, origin, precision), prepared.codec, None)
     return _load(checkpoint, precision, device, revision)
 
@@ -57,7 +57,7 @@ def _load(checkpoint: str | os.PathLike[str], precision: str, device: Any, revis
     # Loading from the Hub adds files. None may have changed under it.
     if (
         is_stock
-        and isinstance(decoding, PackedDecoding)
+        and isinstance(decoding, KernelDecoding)
         and before
         and origin
         and {*before.files} <= {*origin.files}

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from vanilla_transformer.model.decoding import ModelFacts
 from vanilla_transformer.runtime import store
+from vanilla_transformer.runtime.driving.runner import KernelDecoding
 from vanilla_transformer.runtime.lowering import Code
+from vanilla_transformer.runtime.products.selecting import processor
 from vanilla_transformer.runtime.program import Program
-from vanilla_transformer.runtime.records import Layout
-from vanilla_transformer.runtime.runner import PackedDecoding
 from vanilla_transformer.text.hub_ids import is_hub_id
 from vanilla_transformer.translation.codec import Codec, codec_from_json
 
@@ -51,21 +51,21 @@ class Origin(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    decoding: PackedDecoding
+    decoding: KernelDecoding
     codec: Codec
     settings: dict[str, Any]  # for generation
 
 
-def load(origin: Origin, layout: Layout, on_any_device: bool) -> Prepared | None:
+def load(origin: Origin, precision: str, on_any_device: bool) -> Prepared | None:
     """With `on_any_device`, an entry serves only if torch would find no GPU, as when it was made."""
-    saved = store.load((origin.name, origin.revision, layout.name), _key(origin))
+    saved = store.load((origin.name, origin.revision, precision), _key(origin))
     if saved is None:
         return None
     notes, block = saved
     if on_any_device and notes["without_gpu"] != _gpu_signs():
         return None
-    decoding = PackedDecoding(
-        Code(Program.from_json(notes["program"]), layout), block, ModelFacts(*notes["facts"])
+    decoding = KernelDecoding(
+        Code(Program.from_json(notes["program"]), precision), block, ModelFacts(*notes["facts"])
     )
     return Prepared(decoding, codec_from_json(notes["codec"]), notes["settings"])
 
@@ -83,7 +83,7 @@ def save(origin: Origin, prepared: Prepared, has_gpu: bool) -> bool:
         json.dumps(settings)
     except TypeError:  # one of transformers' own objects, such as a watermark's config
         return False
-    name = origin.name, origin.revision, decoding.code.layout.name
+    name = origin.name, origin.revision, decoding.code.precision
     return notes["codec"] is not None and store.save(name, _key(origin), notes, decoding.block)
 
 
@@ -100,7 +100,7 @@ def _may_be_read_by_the_loader(file: Path) -> bool:
 
 def _key(origin: Origin) -> tuple:
     libraries = map(store.library_stamp, ("torch", "transformers", "tokenizers"))
-    return origin.files, store.source_digest(*store.PROGRAM_SOURCES), *libraries
+    return origin.files, processor().name, store.source_digest(*store.PROGRAM_SOURCES), *libraries
 
 
 def _gpu_signs() -> list:

@@ -16,7 +16,8 @@ def search_with_generate(
 ) -> list[list[Hypothesis]]:
     """What `Engine.search` returns. Scores are NaN unless they are asked for and there are beams."""
     count = settings.get("num_return_sequences") or model.generation_config.num_return_sequences or 1
-    if with_scores:  # generate() then keeps a row of the vocabulary for every step
+    beams = settings.get("num_beams") or model.generation_config.num_beams or 1
+    if with_scores and beams > 1:  # generate() then keeps a row of the vocabulary for every step
         settings, batch_size = settings | {"return_dict_in_generate": True, "output_scores": True}, 1
     end_tokens = settings.get("eos_token_id", model.generation_config.eos_token_id)
     end_tokens = [end_tokens] if isinstance(end_tokens, int) else end_tokens or []

@@ -13,7 +13,7 @@ from vanilla_transformer.model.hf_settings import merge_settings, to_search_opti
 from vanilla_transformer.model.search import MAX_BEAMS, Hypothesis
 from vanilla_transformer.translation import doubts, streams
 from vanilla_transformer.translation.codec import Codec, make_codec
-from vanilla_transformer.translation.engine import LAYOUTS, Engine, LiveEngine
+from vanilla_transformer.translation.engine import PRECISIONS, Engine, LiveEngine
 from vanilla_transformer.translation.opening import open_checkpoint
 from vanilla_transformer.translation.segments import Segmenter, Segments
 
@@ -164,7 +164,9 @@ class Translator:
         texts = _as_list(texts)
         parts, sources = self._segmenter.segment(texts, False, language_tag=language_tag, may_divide=False)
         settings |= {"num_return_sequences": n}
-        results, _ = self._search(sources, num_beams, batch_size, settings, with_scores=log_probs)
+        results, _ = self._search(
+            sources, num_beams, batch_size, settings, with_scores=log_probs or width == 1
+        )
 
         candidates = [hypothesis.tokens for result in results for hypothesis in result]
         repeated = [source for source, result in zip(sources, results, strict=True) for _ in result]
@@ -293,8 +295,8 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _checked_precision(precision: str | None) -> str:
-    if precision is not None and precision not in LAYOUTS:
-        raise UserError(f"There is no precision {precision!r}: choose one of {', '.join(LAYOUTS)}.")
+    if precision is not None and precision not in PRECISIONS:
+        raise UserError(f"There is no precision {precision!r}: choose one of {', '.join(PRECISIONS)}.")
     return precision or "fp32"
 
 

@@ -9,8 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from vanilla_transformer.backends.stand_ins.dropout import dropped_levels
 from vanilla_transformer.backends.stand_ins.launching import addresses, available_threads, launch
-from vanilla_transformer.backends.stand_ins.memory import empty
+from vanilla_transformer.backends.stand_ins.memory import empty, scratch
 from vanilla_transformer.model.scope import Scope
+from vanilla_transformer.runtime.products.packed import WORD_BYTES
+from vanilla_transformer.runtime.simd.emitting import LANES
 from vanilla_transformer.runtime.training_kernels import row_passes
 from vanilla_transformer.runtime.training_kernels.packed_attention import (
     AttentionAddresses,
@@ -19,17 +21,20 @@ from vanilla_transformer.runtime.training_kernels.packed_attention import (
     scratch_size,
 )
 
+HeadSizes = tuple[int, int, int]  # heads, d_k, d_v
+
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor as the kernels read it. It is copied only if it is not in that form already."""
-    return tensor.float().contiguous()
+    return tensor if tensor.dtype == torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
 
 
 def add_norm(x: Tensor, update: Tensor, gain: Tensor, bias: Tensor, epsilon: float, rate: float) -> Tensor:
     """LayerNorm(x + Dropout(update)) in one pass each way. The dropout mask is redrawn, and never stored."""
     seed = int(torch.randint(2**31, (), device="cpu")) if rate else 0
     mask = row_passes.DropoutMask(seed, dropped_levels(rate))
-    return _AddNorm.apply(*map(dense, (x, update, gain, bias)), float(epsilon), mask).to(x.dtype)
+    out = _AddNorm.apply(*map(dense, (x, update, gain, bias)), float(epsilon), mask)
+    return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -68,22 +73,52 @@ class _AddNorm(torch.autograd.Function):
         return x_gradient, update_gradient, gain_gradient, bias_gradient, None, None
 
 
-def packed_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, scope: Scope, scale: float
-) -> Tensor | None:
-    """Attention within each sentence of packed rows, all [tokens, heads, d_head].
-
-    The kernel reads no mask: it hides padding and, if told to, later tokens. The result is None if the
-    scope's mask does anything else, or if the rows are not packed as the scope says.
+def suits_packed_attention(scope: Scope, queries: Tensor, *memory: Tensor) -> bool:
+    """The kernel reads no mask: it hides padding and, if told to, later tokens. So the scope's mask must do
+    nothing else, and the rows must be packed as the scope says.
     """
-    if _is_causal(scope) is None or keys.shape[1:] != queries.shape[1:] or values.dim() != 3:
-        return None
-    rows = [
-        len(layout.cells) for layout in (scope.queries, scope.keys, scope.keys) if layout.cells is not None
+    own, other = scope.queries.cells, scope.keys.cells
+    return (
+        own is not None
+        and other is not None
+        and queries.shape[0] == own.shape[0]
+        and all(rows.shape[0] == other.shape[0] for rows in memory)
+        and _is_causal(scope) is not None
+    )
+
+
+def packed_attention(scope: Scope, sizes: HeadSizes, scale: float, *rows: Tensor) -> Tensor:
+    """Attention within each sentence of packed rows. The queries, keys and values are their columns, in
+    that order, and may lie side by side in one tensor. The result is [tokens, heads * d_v].
+    """
+    heads, d_k, d_v = sizes
+    if sum(tensor.shape[1] for tensor in rows) != heads * (2 * d_k + d_v):
+        raise ValueError(f"These rows are not the queries, keys and values of {heads} heads.")
+    if not d_k % LANES and not d_v % LANES:
+        return _Attention.apply(scope, sizes, scale, *map(dense, rows))
+    # Zeros at the end of each head change no score.
+    padded_sizes, pad = (heads, d_k + -d_k % LANES, d_v + -d_v % LANES), torch.nn.functional.pad
+    apart = [
+        rows[tensor][:, column:][:, : heads * width]
+        for (tensor, column), width in zip(_places(rows, sizes), (d_k, d_k, d_v), strict=True)
     ]
-    if rows != [len(queries), len(keys), len(values)]:
-        return None
-    return _Attention.apply(dense(queries), dense(keys), dense(values), scope, scale).to(queries.dtype)
+    padded = (pad(x.unflatten(1, (heads, -1)), (0, -(x.shape[1] // heads) % LANES)).flatten(1) for x in apart)
+    return (
+        packed_attention(scope, padded_sizes, scale, *padded).unflatten(1, (heads, -1))[..., :d_v].flatten(1)
+    )
+
+
+def _places(rows: Sequence[Tensor], sizes: HeadSizes) -> list[tuple[int, int]]:
+    """Of the queries, the keys and the values: which tensor holds them, and from which column on."""
+    (heads, d_k, d_v), places, tensor, column = sizes, [], 0, 0
+    for width in (heads * d_k, heads * d_k, heads * d_v):
+        if column == rows[tensor].shape[1]:
+            tensor, column = tensor + 1, 0
+        places.append((tensor, column))
+        column += width
+        if column > rows[tensor].shape[1]:
+            raise ValueError("The queries, the keys and the values must each lie in one tensor.")
+    return places
 
 
 def _is_causal(scope: Scope) -> bool | None:
@@ -111,40 +146,44 @@ def _compare_with_known_masks(scope: Scope) -> bool | None:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope, scale: float
-    ) -> Tensor:
-        out = empty(*queries.shape[:2], values.shape[2])
-        _launch_attention((queries, keys, values), scope, scale, out)
-        ctx.save_for_backward(queries, keys, values)
-        ctx.scope, ctx.scale = scope, scale
+    def forward(ctx: Any, scope: Scope, sizes: HeadSizes, scale: float, *rows: Tensor) -> Tensor:
+        (heads, d_k, d_v), ctx.places, ctx.scope = sizes, _places(rows, sizes), scope
+        ctx.settings = AttentionSettings(
+            scope.queries.batch,
+            *sizes,
+            float(scale),
+            1 if _is_causal(scope) else 0,
+            scratch_size(scope.queries.length, scope.keys.length, max(d_k, d_v)),
+            *(rows[tensor].shape[1] for tensor, _ in ctx.places),
+        )
+        out = empty(rows[0].shape[0], heads * d_v)
+        _launch_attention(ctx, rows, out)
+        ctx.save_for_backward(*rows)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        gradients = [empty(*tensor.shape) for tensor in inputs]
-        _launch_attention(inputs, ctx.scope, ctx.scale, dense(gradient), gradients)
-        return *gradients, None, None
+        rows = ctx.saved_tensors
+        gradients = [empty(*tensor.shape) for tensor in rows]
+        _launch_attention(ctx, rows, dense(gradient), gradients)
+        return None, None, None, *gradients
 
 
 def _launch_attention(
-    inputs: Sequence[Tensor], scope: Scope, scale: float, out: Tensor, gradients: Sequence[Tensor] = ()
+    ctx: Any, rows: Sequence[Tensor], out: Tensor, gradients: Sequence[Tensor] = ()
 ) -> None:
     """The forward pass, into `out`. Or, given `gradients` to fill, the backward pass from that in `out`."""
-    queries, keys, values = inputs
-    (_, heads, d_k), d_v = queries.shape, values.shape[2]
-    query_starts, key_starts = scope.queries.starts, scope.keys.starts
-    assert query_starts is not None and key_starts is not None
-    sentences, causal = scope.queries.batch, 1 if _is_causal(scope) else 0
-    scratch_per_part = scratch_size(scope.queries.length, scope.keys.length, max(d_k, d_v))
-    scratch = out.new_empty(available_threads(), scratch_per_part)
-    settings = AttentionSettings(sentences, heads, d_k, d_v, float(scale), causal, scratch_per_part)
-    arrays = AttentionAddresses(
-        *addresses(queries, keys, values, out, query_starts, key_starts, scratch, *gradients)
+
+    def three_in(tensors: Sequence[Tensor]) -> list[int]:
+        starts = addresses(*tensors)
+        return [starts[tensor] + WORD_BYTES * column for tensor, column in ctx.places if starts]
+
+    (room,) = scratch(available_threads() * ctx.settings.scratch_per_part * WORD_BYTES)
+    others = addresses(out, ctx.scope.queries.starts, ctx.scope.keys.starts)
+    launch(
+        attention, ctx.settings, AttentionAddresses(*(*three_in(rows), *others, room, *three_in(gradients)))
     )
-    launch(attention, settings, arrays)
 
 
 def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The output layer and the loss in one, so that all the logits are never held at once."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import Tensor, nn
 
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
 
-CHUNK_ROWS = {"cpu": 256}  # few enough logits to stay in the processor's cache
+CHUNK_ROWS = {"cpu": 512}  # few enough logits to stay in the processor's cache
 LARGE_CHUNK_ROWS = 4096  # elsewhere, enough to keep the device busy
 DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
 
 
-def deferred_logits(x: Tensor, weight: Tensor, bias: Tensor | None, products: type["Products"]) -> Tensor:
+def deferred_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, products: Callable[..., "Products"]
+) -> Tensor:
     logits = _Placeholder.apply(x, weight, bias).as_subclass(DeferredLogits)
     logits.operands, logits.products = (x, weight, bias), products
     return logits
@@ -23,7 +26,7 @@ class DeferredLogits(Tensor):
     """Logits that are not computed yet. Cross-entropy does without them, and any other use computes them."""
 
     operands: tuple[Any, ...]
-    products: type["Products"]
+    products: Callable[..., "Products"]
 
     @cached_property
     def computed(self) -> Tensor:
@@ -122,7 +125,7 @@ class FusedLoss(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         smoothing: float,
-        products_type: type[Products],
+        products_type: Callable[..., Products],
     ) -> Tensor:
         products, loss_and_gradient = products_type(weight, bias), _loss_and_gradient
         if suits_the_kernels(hidden):

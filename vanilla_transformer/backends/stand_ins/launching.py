@@ -1,5 +1,6 @@
 """Runs a training kernel on as many threads as torch is set to use. Numba is imported on first use."""
 
+import functools
 import os
 import threading
 from contextlib import suppress
@@ -11,7 +12,6 @@ import xxhash
 from torch import Tensor
 
 from vanilla_transformer.runtime.machine_code import announce_compilation
-from vanilla_transformer.runtime.sizes import LANES
 
 SMALLEST_KERNEL_INPUT = 8192  # values; less would not repay loading the kernels
 
@@ -23,38 +23,41 @@ _asked = threading.local()  # how many threads this one has asked Numba for, as 
 def suits_the_kernels(*rows: Any) -> bool:
     """False too in a process that was forked after the pool started, as its threads do not follow."""
     return (
-        all(
-            type(x) is Tensor
-            and x.is_cpu
-            and x.dtype in (torch.float32, torch.bfloat16)
-            and x.shape[-1] % LANES == 0
-            for x in rows
-        )
+        all(type(x) is Tensor and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in rows)
         and rows[0].numel() >= SMALLEST_KERNEL_INPUT
         and _pool_process in (None, os.getpid())
     )
 
 
 def available_threads() -> int:
+    return min(torch.get_num_threads(), _most_threads())
+
+
+@functools.cache
+def _most_threads() -> int:
     import numba
 
-    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    return numba.config.NUMBA_NUM_THREADS
 
 
 def launch(kernel: Any, *arguments: Any) -> Any:
     """Call `kernel(threads, *arguments)`."""
-    import numba
-
     global _pool_process
-    threads, torch_threads = available_threads(), torch.get_num_threads()
+    threads = available_threads()
     with _pool:
         if getattr(_asked, "threads", None) != threads:
+            import numba
+
+            torch_threads = torch.get_num_threads()
             numba.set_num_threads(threads)
-            _asked.threads = threads
-        if _pool_process is None:  # starting it has reset OpenMP's thread count, which torch shares
-            _pool_process = os.getpid()
-            torch.set_num_threads(torch_threads)
-        return kernel(threads, *arguments) if kernel.overloads else _first_call(kernel, threads, *arguments)
+            _asked.threads, _pool_process = threads, _pool_process or os.getpid()
+            torch.set_num_threads(
+                torch_threads
+            )  # starting the pool resets OpenMP's count, which torch shares
+        if not kernel.overloads:
+            return _first_call(kernel, threads, *arguments)
+        # A kernel gets the same types each time, and working them out takes longer than a small one runs.
+        return next(iter(kernel.overloads.values())).entry_point(threads, *arguments)
 
 
 def _first_call(kernel: Any, *arguments: Any) -> Any:

@@ -2,34 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
-from vanilla_transformer.backends.stand_ins.parts import Pass, StandIn, present_pass, stand_in_for
+from vanilla_transformer.backends.stand_ins.parts import stand_in_for
+from vanilla_transformer.backends.stand_ins.precision import kind_of_products
+from vanilla_transformer.backends.stand_ins.stand_in import Pass, StandIn, present_pass
 from vanilla_transformer.model.probing import on_trial
 
 CHECKPOINTING = "_gradient_checkpointing_func"  # where transformers keeps it on a layer
-
-_in_int16: ContextVar[bool] = ContextVar("in_int16", default=False)
-
-
-def int16_suits_this_cpu() -> bool:
-    """AVX-512's float32 products are as fast as these, and other processors are unmeasured."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
-
-
-@contextmanager
-def int16_products() -> Iterator[None]:
-    """Inside, linear layers train in int16 on a CPU. Evaluation stays in float32."""
-    token = _in_int16.set(True)
-    try:
-        yield
-    finally:
-        _in_int16.reset(token)
 
 
 def stand_ins_of(model: Any) -> list[StandIn]:
@@ -54,9 +36,9 @@ def lending(model: Any, loss_only: bool) -> Iterator[None]:
     if on_trial.get() or present_pass.get():  # the outer model's stand-ins serve the inner one
         yield
         return
-    this_pass = Pass(int16=_in_int16.get(), loss_only=loss_only)
+    this_pass = Pass(products=kind_of_products(model), loss_only=loss_only)
     found, checkpointed = _find(model)
-    stand_ins = [stand_in for stand_in in found if stand_in.is_wanted(this_pass.int16)]
+    stand_ins = [stand_in for stand_in in found if stand_in.is_wanted(this_pass.products)]
     originals = [vars(layer)[CHECKPOINTING] for layer in checkpointed]
     try:
         for layer, original in zip(checkpointed, originals, strict=True):

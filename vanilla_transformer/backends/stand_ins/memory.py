@@ -2,16 +2,18 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import platform
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vanilla_transformer.runtime.weights import aligned_bytes
+from vanilla_transformer.runtime.alignment import CACHE_LINE, aligned_bytes
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, MADV_HUGEPAGE = -1, -3, -4, 14  # from glibc's headers
 # glibc tunes these by itself until the first call of mallopt, and cannot be told to resume. So they are put
@@ -19,6 +21,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, MADV_HUGEPAGE = -1, -3, -4, 14  
 USUAL_SETTINGS = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 HUGE_PAGE_RESERVE = 4 * 2**30  # bytes of address space; a page costs memory only once it is written
 SMALLEST_PLAIN_BLOCK = 2**19  # values; torch hands out smaller ones faster, and their holes fill up
+
+_scratch = threading.local()
 
 
 def empty(*shape: int) -> Tensor:
@@ -32,6 +36,18 @@ def empty(*shape: int) -> Tensor:
     if size < SMALLEST_PLAIN_BLOCK:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     return torch.from_numpy(aligned_bytes(size * torch.float32.itemsize).view(np.float32).reshape(shape))
+
+
+def scratch(*sizes: int) -> list[int]:
+    """The addresses of blocks with this many bytes each. They last until this thread asks again.
+
+    Every layer uses the same memory, which thus tends to be in the cache.
+    """
+    starts = list(itertools.accumulate((size + -size % CACHE_LINE for size in sizes), initial=0))
+    if starts[-1] > getattr(_scratch, "size", -1):
+        _scratch.block = aligned_bytes(starts[-1] + starts[-1] // 4)
+        _scratch.size, _scratch.address = len(_scratch.block), _scratch.block.ctypes.data
+    return [_scratch.address + start for start in starts[:-1]]
 
 
 @contextlib.contextmanager

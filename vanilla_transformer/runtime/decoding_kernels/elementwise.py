@@ -6,10 +6,9 @@ import numpy as np
 
 from vanilla_transformer.runtime.records import Opcode
 from vanilla_transformer.runtime.simd.compiling import inline, routine
-from vanilla_transformer.runtime.simd.emitting import Vector
-from vanilla_transformer.runtime.simd.floats import exp, load, load_first, maximum, splat, store_first
+from vanilla_transformer.runtime.simd.emitting import LANES, Vector
+from vanilla_transformer.runtime.simd.floats import exp, load_first, maximum, splat, store_first
 from vanilla_transformer.runtime.simd.pointers import Pointer
-from vanilla_transformer.runtime.sizes import LANES
 
 GELU_SLOPE, GELU_CUBIC = 2 * np.sqrt(2 / np.pi), 0.044715  # of its approximation by tanh
 
@@ -19,12 +18,6 @@ def combine(opcode: int, x: Pointer, y: Pointer, count: int, out: Pointer) -> No
     for k in range(0, count, LANES):
         left, right = _next(x, k, count), _next(y, k, count)
         store_first(out + k, count - k, left + right if opcode == Opcode.ADD else left * right)
-
-
-@routine
-def copy_columns(x: Pointer, count: int, out: Pointer) -> None:
-    for k in range(0, count, LANES):
-        store_first(out + k, count - k, _next(x, k, count))
 
 
 @routine
@@ -49,4 +42,4 @@ def activate(opcode: int, x: Pointer, count: int, out: Pointer) -> None:
 
 @inline
 def _next(values: Pointer, k: int, count: int) -> Vector:
-    return load(values + k) if k + LANES <= count else load_first(values + k, count - k, 0.0)
+    return load_first(values + k, count - k, 0.0)

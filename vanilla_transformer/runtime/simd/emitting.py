@@ -8,11 +8,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from vanilla_transformer.runtime.sizes import LANES
+from vanilla_transformer.runtime.products.selecting import processor
+from vanilla_transformer.runtime.simd.llvm_ir import F32, I32, repeated
 
+LANES, PANEL = processor().lanes, processor().panel
 Vector = Any  # LANES values; +, -, * and / also take a scalar on the right
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -56,26 +57,8 @@ def widened(kind: Any) -> Any:
     return types.int64 if isinstance(kind, types.Integer) else kind
 
 
-def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), arguments)
-
-
-def pick_lanes(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    """A vector of the listed lanes. Those of `second` are numbered after those of `first`."""
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
-
-
 def spread(builder: Any, value: Any) -> Any:
-    """Repeats a scalar in every lane. A vector is returned as it is."""
-    if isinstance(value.type, ir.VectorType):
-        return value
-    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, I32(0))
-    return pick_lanes(builder, first, first, [0] * LANES)
-
-
-def read_vector(builder: Any, pointer: Any, element: Any, count: int = LANES) -> Any:
-    return builder.load(builder.bitcast(pointer, ir.VectorType(element, count).as_pointer()), align=1)
+    return repeated(builder, value, LANES)
 
 
 def first_lanes(builder: Any, count: Any) -> Any:

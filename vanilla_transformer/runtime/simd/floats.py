@@ -6,28 +6,35 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from vanilla_transformer.runtime.simd.compiling import inline
 from vanilla_transformer.runtime.simd.emitting import (
-    F32,
     FLOATS,
-    I16,
-    I32,
     INTS,
+    LANES,
     Vector,
     VectorType,
-    call_llvm,
     first_lanes,
     floats,
     instruction,
-    pick_lanes,
-    read_vector,
     spread,
     widened,
 )
-from vanilla_transformer.runtime.sizes import LANES
+from vanilla_transformer.runtime.simd.llvm_ir import (
+    F32,
+    I32,
+    I64,
+    ask_for,
+    call_llvm,
+    larger,
+    on_floats,
+    pick_lanes,
+    read,
+    write,
+)
+
+HALVINGS = [LANES >> n for n in range(1, LANES.bit_length())]  # such as 4, 2 and 1
 
 
 def _define_operator(symbol: Any, name: str) -> None:
@@ -61,19 +68,19 @@ def splat(builder: Any, value: Any) -> Any:
 
 @instruction(floats)
 def load(builder: Any, pointer: Any) -> Any:
-    """Reads float32, or bfloat16, which is the upper half of a float32."""
-    if pointer.type.pointee == F32:
-        return read_vector(builder, pointer, F32)
-    return builder.bitcast(
-        builder.shl(builder.zext(read_vector(builder, pointer, I16), INTS), INTS(16)), FLOATS
-    )
+    return read(builder, pointer, FLOATS)
 
 
 @instruction(floats)
-def load_first(builder: Any, pointer: Any, count: Any, filler: Any) -> Any:
+def _load_masked(builder: Any, pointer: Any, count: Any, filler: Any) -> Any:
+    lanes, name = first_lanes(builder, count), f"masked.load.v{LANES}f32.p0"
+    return call_llvm(builder, name, FLOATS, pointer, I32(4), lanes, spread(builder, filler))
+
+
+@inline
+def load_first(pointer: Any, count: int, filler: float) -> Vector:
     """Reads at most `count` values, for the end of a row. The other lanes get `filler`."""
-    lanes = first_lanes(builder, count)
-    return call_llvm(builder, "masked.load.v8f32.p0", FLOATS, pointer, I32(4), lanes, spread(builder, filler))
+    return load(pointer) if count >= LANES else _load_masked(pointer, count, filler)
 
 
 @instruction(floats)
@@ -84,7 +91,7 @@ def fill_first(builder: Any, vector: Any, count: Any, filler: Any) -> Any:
 
 @instruction(types.none)
 def store(builder: Any, pointer: Any, vector: Any) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+    write(builder, pointer, vector)
 
 
 @instruction(types.none)
@@ -92,17 +99,17 @@ def store_first(builder: Any, pointer: Any, count: Any, vector: Any) -> None:
     """Writes at most `count` values, for the end of a row."""
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:  # a masked store is slow on AMD processors
-            builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=1)
+            write(builder, pointer, vector)
         with part:
             lanes = first_lanes(builder, count)
-            call_llvm(builder, "masked.store.v8f32.p0", ir.VoidType(), vector, pointer, I32(4), lanes)
+            call_llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(4), lanes)
 
 
 @instruction(types.none)
 def store_spaced(builder: Any, pointer: Any, step: Any, vector: Any) -> None:
     """Writes the lanes `step` elements apart."""
     for lane in range(LANES):
-        builder.store(builder.extract_element(vector, I32(lane)), pointer)
+        write(builder, pointer, builder.extract_element(vector, I32(lane)))
         pointer = builder.gep(pointer, [step])
 
 
@@ -111,8 +118,8 @@ def transpose_square(builder: Any, source: Any, step: Any, rows: Any, target: An
     """Transposes LANES x LANES values. If the source has fewer `rows`, its last row is repeated."""
     last = builder.sub(rows, rows.type(1))
     places = (call_llvm(builder, "smin.i64", last.type, last, last.type(row)) for row in range(LANES))
-    vectors = [read_vector(builder, builder.gep(source, [builder.mul(place, step)]), F32) for place in places]
-    for bit in (1, 2, 4):  # swap this bit of the row's number with that of the lane's
+    vectors = [read(builder, builder.gep(source, [builder.mul(place, step)]), FLOATS) for place in places]
+    for bit in reversed(HALVINGS):  # swap this bit of the row's number with that of the lane's
         upper = [lane ^ bit ^ LANES if lane & bit else lane for lane in range(LANES)]
         lower = [lane + bit for lane in upper]
         vectors = [
@@ -120,98 +127,123 @@ def transpose_square(builder: Any, source: Any, step: Any, rows: Any, target: An
             for row in range(LANES)
         ]
     for vector in vectors:
-        builder.store(vector, builder.bitcast(target, FLOATS.as_pointer()), align=1)
+        write(builder, target, vector)
         target = builder.gep(target, [target_step])
 
 
 @instruction(types.none)
 def prefetch(builder: Any, pointer: Any) -> None:
-    byte = builder.bitcast(pointer, cgutils.voidptr_t)
-    call_llvm(builder, "prefetch.p0", ir.VoidType(), byte, I32(0), I32(3), I32(1))
+    ask_for(builder, pointer)
 
 
 @instruction(floats)
 def maximum(builder: Any, vector: Any, other: Any) -> Any:
     """The larger value in each lane. A NaN in `vector` is kept."""
-    other = spread(builder, other)
-    return builder.select(builder.fcmp_ordered(">", other, vector), other, vector)
+    return larger(builder, vector, spread(builder, other))
 
 
 @instruction(floats)
 def multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
     """first * second + addend, rounded alike wherever it is inlined."""
-    return call_llvm(builder, "fmuladd.v8f32", FLOATS, first, second, addend)
+    return on_floats(builder, "fmuladd", first, spread(builder, second), spread(builder, addend))
 
 
 @instruction(floats)
 def square_root(builder: Any, vector: Any) -> Any:
-    return call_llvm(builder, "sqrt.v8f32", FLOATS, vector)
+    return on_floats(builder, "sqrt", vector)
 
 
-@instruction(types.boolean)
-def any_above(builder: Any, vector: Any, threshold: Any) -> Any:
-    above = builder.bitcast(builder.fcmp_ordered(">", vector, spread(builder, threshold)), ir.IntType(LANES))
-    return builder.icmp_unsigned("!=", above, above.type(0))
+@instruction(floats)
+def magnitude(builder: Any, vector: Any) -> Any:
+    return on_floats(builder, "fabs", vector)
+
+
+@instruction(floats)
+def nearest_whole(builder: Any, vector: Any) -> Any:
+    return on_floats(builder, "rint", vector)
+
+
+@instruction(floats)
+def where_at_least(builder: Any, vector: Any, threshold: Any, chosen: Any) -> Any:
+    """`chosen` in the lanes where the vector reaches the threshold, and 0 in the others."""
+    reaches = builder.fcmp_ordered(">=", vector, spread(builder, threshold))
+    return builder.select(reaches, spread(builder, chosen), FLOATS(0))
+
+
+@instruction(types.int64)
+def lanes_above(builder: Any, vector: Any, threshold: Any) -> Any:
+    """A bit for each lane, which is set if the lane is above the threshold or is NaN."""
+    above = builder.fcmp_unordered(">", vector, spread(builder, threshold))
+    return builder.zext(builder.bitcast(above, ir.IntType(LANES)), I64)
+
+
+@instruction(types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, ir.IntType(1)(1))
+
+
+def _swapped(builder: Any, vector: Any, step: int) -> Any:
+    return pick_lanes(builder, vector, vector, [lane ^ step for lane in range(LANES)])
 
 
 @instruction(types.float32)
 def largest(builder: Any, vector: Any) -> Any:
     """The largest of the lanes."""
-    for step in (4, 2, 1):
-        other = pick_lanes(builder, vector, vector, [lane ^ step for lane in range(LANES)])
-        vector = builder.select(builder.fcmp_ordered(">", other, vector), other, vector)
+    for step in HALVINGS:
+        vector = larger(builder, vector, _swapped(builder, vector, step))
     return builder.extract_element(vector, I32(0))
 
 
 @instruction(types.float32)
 def total(builder: Any, vector: Any) -> Any:
     """The sum of the lanes."""
-    for step in (4, 2, 1):
-        vector = builder.fadd(
-            vector, pick_lanes(builder, vector, vector, [lane ^ step for lane in range(LANES)])
-        )
+    for step in HALVINGS:
+        vector = builder.fadd(vector, _swapped(builder, vector, step))
     return builder.extract_element(vector, I32(0))
 
 
-@instruction(types.UniTuple(types.float32, 4))
-def totals(builder: Any, *vectors: Any) -> Any:
-    """The `total` of each of four vectors, in a third of the instructions."""
+@instruction(types.none)
+def store_totals(builder: Any, pointer: Any, *vectors: Any) -> None:
+    """Writes the `total` of each of four vectors, in a third of the instructions."""
 
-    def fold(first: Any, second: Any, lanes: list[int], step: int) -> Any:
-        return builder.fadd(
-            *(pick_lanes(builder, first, second, [n + offset for n in lanes]) for offset in (0, step))
-        )
+    def fold(first: Any, second: Any, step: int) -> Any:
+        """Adds lanes that lie `step` apart. Lanes with that bit get the sums of `second`."""
+        own = [lane + (LANES if lane & step else 0) for lane in range(LANES)]
+        parts = (pick_lanes(builder, first, second, [lane ^ flip for lane in own]) for flip in (0, step))
+        return builder.fadd(*parts)
 
-    halves = [
-        fold(first, second, [0, 1, 2, 3, 8, 9, 10, 11], 4) for first, second in (vectors[:2], vectors[2:])
-    ]
-    quarters = fold(halves[0], halves[1], [0, 1, 8, 9, 4, 5, 12, 13], 2)
-    sums = fold(quarters, quarters, [0, 2, 0, 2, 4, 6, 4, 6], 1)
-    return cgutils.pack_array(builder, [builder.extract_element(sums, I32(lane)) for lane in (0, 4, 1, 5)])
+    sums = fold(fold(vectors[0], vectors[1], 1), fold(vectors[2], vectors[3], 1), 2)
+    for step in HALVINGS[:-2]:
+        sums = builder.fadd(sums, _swapped(builder, sums, step))
+    write(builder, pointer, pick_lanes(builder, sums, sums, range(4)))
+
+
+# A float32 near this has no bits for a fraction. So adding it rounds a value, and leaves the integer in the
+# lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 @instruction(floats)
-def _nearest(builder: Any, vector: Any) -> Any:
-    return call_llvm(builder, "rint.v8f32", FLOATS, vector)
-
-
-@instruction(floats)
-def _two_to_the(builder: Any, whole: Any) -> Any:
-    """Writes whole numbers straight into the exponent bits of a float32."""
-    return builder.bitcast(builder.shl(builder.add(builder.fptosi(whole, INTS), INTS(127)), INTS(23)), FLOATS)
+def _times_two_to_the(builder: Any, vector: Any, rounded: Any) -> Any:
+    """Adds the integer in the lowest bits of `rounded` straight to the exponent's bits."""
+    exponent = builder.shl(builder.bitcast(rounded, INTS), INTS(23))
+    return builder.bitcast(builder.add(builder.bitcast(vector, INTS), exponent), FLOATS)
 
 
 @inline
-def exp(x: Vector) -> Vector:
-    """To float32's precision, for x below 88. It is 2^whole * exp(r), with a series for the small r.
+def exp(x: Vector, factor: float = 1.0) -> Vector:
+    """Of x * factor, which is below 88. It is 2^whole * 2^r, with a polynomial for the small r.
 
-    Anything below -50 counts as -50, which keeps results well clear of slow denormal numbers.
+    The polynomial's largest relative error is 1e-7. The result is at least 2^-72, which keeps it well clear
+    of slow denormal numbers.
     """
-    x = maximum(x, -50.0)
-    whole = _nearest(x * np.log2(np.e))
-    r = x - whole * 0.693359375 + whole * 2.12194440e-4  # x - whole * ln 2, with ln 2 in two parts
-    series = (((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0) * r + 1.0
-    return series * _two_to_the(whole)
+    power = maximum(x * (factor * np.log2(np.e)), -72.0)
+    rounded = power + ROUNDER
+    r = power - (rounded - ROUNDER)
+    series = (
+        (((r * 0.00132647269 + 0.00967151266) * r + 0.0555073374) * r + 0.240222421) * r + 0.693146978
+    ) * r + 1.0
+    return _times_two_to_the(series, rounded)
 
 
 @instruction(floats)
@@ -232,3 +264,8 @@ def keep_mask(builder: Any, index: Any, seed: Any, dropped: Any) -> Any:
 @instruction(types.float32)
 def float_of_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.trunc(bits, I32), F32)
+
+
+@instruction(types.int64)
+def bits_of_float(builder: Any, number: Any) -> Any:
+    return builder.zext(builder.bitcast(number, I32), I64)

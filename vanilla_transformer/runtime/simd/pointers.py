@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from vanilla_transformer.runtime.simd.emitting import F32, I8, I16, I32, I64, instruction
+from vanilla_transformer.runtime.simd.emitting import instruction
+from vanilla_transformer.runtime.simd.llvm_ir import F32, I8, I16, I32, I64
 
 Pointer = Any  # to an element type; `p + n` is n elements further, and `p[n]` is that element
 
@@ -50,11 +52,26 @@ def _pointer_to(element: Any, llvm_element: Any) -> Any:
 
 
 floats_at = _pointer_to(types.float32, F32)
+doubles_at = _pointer_to(types.float64, ir.DoubleType())
 bfloats_at = _pointer_to(types.uint16, I16)
 int8s_at = _pointer_to(types.int8, I8)
 int16s_at = _pointer_to(types.int16, I16)
 int32s_at = _pointer_to(types.int32, I32)
 int64s_at = _pointer_to(types.int64, I64)
+
+
+@instruction(types.int64)
+def address_of(builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, I64)
+
+
+def local_floats(count: int) -> Any:
+    """An instruction that gives memory which lasts until the calling function returns."""
+
+    def allocate(builder: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(F32, count)), F32.as_pointer())
+
+    return instruction(PointerType(types.float32))(allocate)
 
 
 def record_reader(record: Any) -> Any:

@@ -1,17 +1,20 @@
 """Attention and its gradients, one sentence and one head at a time.
 
 The batch is packed: the sentences' tokens follow each other without padding, as [tokens, heads, d_head].
-Scores are kept as [keys, queries], so that a vector holds eight queries and the softmax needs no
-sum across lanes.
+Scores are kept as [keys, queries], so that a vector holds several queries and the softmax needs no
+sum across lanes. A head's width is a multiple of LANES.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
-from vanilla_transformer.runtime.products.integers import PanelRow
+from vanilla_transformer.runtime.alignment import CACHE_LINE
+from vanilla_transformer.runtime.products.multiply import multiply_small
+from vanilla_transformer.runtime.products.packed import WORD_BYTES
 from vanilla_transformer.runtime.simd.compiling import inline, parallel_kernel, routine
+from vanilla_transformer.runtime.simd.emitting import LANES
 from vanilla_transformer.runtime.simd.floats import (
     exp,
     fill_first,
@@ -22,9 +25,8 @@ from vanilla_transformer.runtime.simd.floats import (
     store,
     transpose_square,
 )
-from vanilla_transformer.runtime.simd.pointers import Matrix, Pointer, floats_at, int64s_at
+from vanilla_transformer.runtime.simd.pointers import Matrix, floats_at, int64s_at
 from vanilla_transformer.runtime.simd.sharing import share
-from vanilla_transformer.runtime.sizes import LANES
 
 
 class AttentionSettings(NamedTuple):
@@ -35,6 +37,9 @@ class AttentionSettings(NamedTuple):
     scale: float  # of the scores
     causal: int  # 1 if a query may not see later keys, else 0
     scratch_per_part: int  # floats
+    query_stride: int  # from one token to the next, in floats. The gradients have the same.
+    key_stride: int
+    value_stride: int
 
 
 class AttentionAddresses(NamedTuple):
@@ -66,7 +71,7 @@ def scratch_size(queries: int, keys: int, d_head: int) -> int:
 def attention(parts: int, settings: AttentionSettings, arrays: AttentionAddresses) -> None:
     """Runs the backward pass if the gradients have addresses, and the forward pass if not."""
     for part in prange(parts):
-        _attention(np.int64(part), parts, settings, arrays)
+        _attention(int64(part), parts, settings, arrays)
 
 
 @routine
@@ -82,14 +87,10 @@ def _attention(part: int, parts: int, settings: AttentionSettings, arrays: Atten
         score_gradients = Matrix(scratch + key_count * padded_queries, padded_queries)  # [keys, queries]
         transposed = Matrix(scratch + 2 * key_count * padded_queries, padded_queries)  # [d_head, queries]
         for head in range(heads):
-            queries = _head(arrays.queries, query_rows, head, heads, d_k)
-            keys = _head(arrays.keys, key_rows, head, heads, d_k)
-            values = _head(arrays.values, key_rows, head, heads, d_v)
-            out = _head(arrays.out, query_rows, head, heads, d_v)
-            _prefetch_next_sentence(arrays.queries, query_rows, head, heads, d_k)
-            _prefetch_next_sentence(arrays.keys, key_rows, head, heads, d_k)
-            _prefetch_next_sentence(arrays.values, key_rows, head, heads, d_v)
-            _prefetch_next_sentence(arrays.out, query_rows, head, heads, d_v)
+            queries = _head(arrays.queries, query_rows, head * d_k, settings.query_stride, d_k)
+            keys = _head(arrays.keys, key_rows, head * d_k, settings.key_stride, d_k)
+            values = _head(arrays.values, key_rows, head * d_v, settings.value_stride, d_v)
+            out = _head(arrays.out, query_rows, head * d_v, heads * d_v, d_v)
             # The backward pass computes the weights again, which is cheaper than storing them.
             _transpose(queries, query_count, d_k, transposed)
             _product(keys, False, transposed, (key_count, padded_queries, d_k), scale, weights)
@@ -97,17 +98,14 @@ def _attention(part: int, parts: int, settings: AttentionSettings, arrays: Atten
             if not arrays.query_gradient:
                 _product(weights, True, values, (query_count, d_v, key_count), 1.0, out)
                 continue
-            _prefetch_next_sentence(arrays.query_gradient, query_rows, head, heads, d_k)
-            _prefetch_next_sentence(arrays.key_gradient, key_rows, head, heads, d_k)
-            _prefetch_next_sentence(arrays.value_gradient, key_rows, head, heads, d_v)
             _transpose(out, query_count, d_v, transposed)
             _product(values, False, transposed, (key_count, padded_queries, d_v), 1.0, score_gradients)
             _softmax_backward(weights, score_gradients, key_count)
-            target = _head(arrays.query_gradient, query_rows, head, heads, d_k)
+            target = _head(arrays.query_gradient, query_rows, head * d_k, queries.stride, d_k)
             _product(score_gradients, True, keys, (query_count, d_k, key_count), scale, target)
-            target = _head(arrays.key_gradient, key_rows, head, heads, d_k)
+            target = _head(arrays.key_gradient, key_rows, head * d_k, keys.stride, d_k)
             _product(score_gradients, False, queries, (key_count, d_k, query_count), scale, target)
-            target = _head(arrays.value_gradient, key_rows, head, heads, d_v)
+            target = _head(arrays.value_gradient, key_rows, head * d_v, values.stride, d_v)
             _product(weights, False, out, (key_count, d_v, query_count), 1.0, target)
 
 
@@ -117,20 +115,18 @@ def _rows_of(starts: int, sentence: int) -> Rows:
     return Rows(first, int64s_at(starts)[sentence + 1] - first)
 
 
-@inline
-def _head(address: int, rows: Rows, head: int, heads: int, d_head: int) -> Matrix:
-    """One head of one sentence, as [tokens, d_head]."""
-    return Matrix(floats_at(address) + (rows.first * heads + head) * d_head, heads * d_head)
-
-
 @routine
-def _prefetch_next_sentence(address: int, rows: Rows, head: int, heads: int, d_head: int) -> None:
-    """A head's rows lie apart, so the processor does not foresee the reads. Instead each head prefetches
-    an equal share of the next sentence, taking that to be as long as this one.
+def _head(address: int, rows: Rows, column: int, stride: int, d_head: int) -> Matrix:
+    """One head of one sentence, as [tokens, d_head].
+
+    Its rows lie apart, so the processor does not foresee the reads. Instead this prefetches the same head of
+    the next sentence, taking that to be as long as this one.
     """
-    share_start = floats_at(address) + ((rows.first + rows.length) * heads + head * rows.length) * d_head
-    for k in range(0, rows.length * d_head, 2 * LANES):
-        prefetch(share_start + k)
+    head = floats_at(address) + (rows.first * stride + column)
+    for row in range(rows.length, 2 * rows.length):
+        for k in range(0, d_head, CACHE_LINE // WORD_BYTES):
+            prefetch(head + (row * stride + k))
+    return Matrix(head, stride)
 
 
 @routine
@@ -179,41 +175,5 @@ def _softmax_backward(weights: Matrix, gradients: Matrix, keys: int) -> None:
 def _product(
     a: Matrix, transpose_a: bool, b: Matrix, shape: tuple[int, int, int], scale: float, out: Matrix
 ) -> None:
-    """out[M, N] = scale * a[M, K] b[K, N], where `shape` is (M, N, K) and N is a multiple of LANES."""
-    row_step, k_step = (1, a.stride) if transpose_a else (a.stride, 1)
-    _strided_product(a.values, row_step, k_step, b, shape, scale, out)
-
-
-@routine
-def _strided_product(
-    a: Pointer, row_step: int, k_step: int, b: Matrix, shape: tuple[int, int, int], scale: float, out: Matrix
-) -> None:
-    """In tiles of 4 rows by two vectors. Past an edge, a tile repeats its last row or its left vector."""
-    M, N, K = shape
-    for r0 in range(0, M, 4):
-        r1, r2, r3 = min(r0 + 1, M - 1), min(r0 + 2, M - 1), min(r0 + 3, M - 1)
-        for left in range(0, N, 2 * LANES):
-            right = min(left + LANES, N - LANES)
-            s0 = s1 = s2 = s3 = (splat(0.0), splat(0.0))
-            for k in range(K):
-                b_row = load(b.values + (k * b.stride + left)), load(b.values + (k * b.stride + right))
-                a_column = a + k * k_step
-                s0 = _add_products(s0, a_column[r0 * row_step], b_row)
-                s1 = _add_products(s1, a_column[r1 * row_step], b_row)
-                s2 = _add_products(s2, a_column[r2 * row_step], b_row)
-                s3 = _add_products(s3, a_column[r3 * row_step], b_row)
-            _scale_and_store(s0, scale, out.values + r0 * out.stride, left, right)
-            _scale_and_store(s1, scale, out.values + r1 * out.stride, left, right)
-            _scale_and_store(s2, scale, out.values + r2 * out.stride, left, right)
-            _scale_and_store(s3, scale, out.values + r3 * out.stride, left, right)
-
-
-@inline
-def _add_products(sums: PanelRow, a_value: float, b_row: PanelRow) -> PanelRow:
-    return sums[0] + b_row[0] * a_value, sums[1] + b_row[1] * a_value
-
-
-@inline
-def _scale_and_store(sums: PanelRow, scale: float, row: Pointer, left: int, right: int) -> None:
-    store(row + left, sums[0] * scale)
-    store(row + right, sums[1] * scale)
+    """Numba would compile `multiply_small` again for each constant that it is called with."""
+    multiply_small(a, bool(transpose_a), b, shape, np.float32(scale), out)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
 from vanilla_transformer.runtime.simd.compiling import inline, parallel_kernel, routine
-from vanilla_transformer.runtime.simd.emitting import Vector
+from vanilla_transformer.runtime.simd.emitting import LANES, Vector
 from vanilla_transformer.runtime.simd.floats import (
     keep_mask,
     load,
@@ -17,9 +17,9 @@ from vanilla_transformer.runtime.simd.floats import (
     total,
 )
 from vanilla_transformer.runtime.simd.pointers import floats_at, int64s_at
-from vanilla_transformer.runtime.simd.rows import exponentiate, normalize
+from vanilla_transformer.runtime.simd.rows import exponentiate, normalize, peak_of
 from vanilla_transformer.runtime.simd.sharing import share
-from vanilla_transformer.runtime.sizes import DROPOUT_LEVELS, LANES
+from vanilla_transformer.runtime.sizes import DROPOUT_LEVELS
 
 
 class DropoutMask(NamedTuple):
@@ -68,7 +68,7 @@ def add_norm_forward(
 ) -> None:
     """out = LayerNorm(x + Dropout(update))."""
     for part in prange(parts):
-        _add_norm_forward(np.int64(part), parts, rows, width, mask, epsilon, arrays)
+        _add_norm_forward(int64(part), parts, rows, width, mask, epsilon, arrays)
 
 
 @routine
@@ -79,9 +79,10 @@ def _add_norm_forward(
     gain, bias, out = floats_at(arrays.gain), floats_at(arrays.bias), floats_at(arrays.out)
     start, stop = share(rows, part, parts)
     for row in range(start, stop):
-        for k in range(row * width, (row + 1) * width, LANES):
-            factors = _dropout_factors(mask, k)
-            store(normalized + k, load(x + k) + load(update + k) * factors)
+        end = (row + 1) * width
+        for k in range(row * width, end, LANES):
+            kept = load_first(update + k, end - k, 0.0) * _dropout_factors(mask, k)
+            store_first(normalized + k, end - k, load_first(x + k, end - k, 0.0) + kept)
         floats_at(arrays.inverse_deviations)[row] = normalize(
             normalized + row * width, width, gain, bias, epsilon, out + row * width
         )
@@ -92,7 +93,7 @@ def add_norm_backward(
     parts: int, rows: int, width: int, mask: DropoutMask, arrays: AddNormGradientAddresses
 ) -> None:
     for part in prange(parts):
-        _add_norm_backward(np.int64(part), parts, rows, width, mask, arrays)
+        _add_norm_backward(int64(part), parts, rows, width, mask, arrays)
 
 
 @routine
@@ -111,24 +112,34 @@ def _add_norm_backward(
         normalized = floats_at(arrays.normalized) + row * width
         sums = projections = splat(0.0)
         for k in range(0, width, LANES):
-            store(gain_gradient + k, load(gain_gradient + k) + load(gradient + k) * load(normalized + k))
-            store(bias_gradient + k, load(bias_gradient + k) + load(gradient + k))
-            scaled = load(gradient + k) * load(gain + k)
-            sums, projections = sums + scaled, projections + scaled * load(normalized + k)
+            left = width - k
+            g, n = load_first(gradient + k, left, 0.0), load_first(normalized + k, left, 0.0)
+            scaled = g * load_first(gain + k, left, 0.0)
+            for_gain, for_bias = (
+                load_first(gain_gradient + k, left, 0.0),
+                load_first(bias_gradient + k, left, 0.0),
+            )
+            store_first(gain_gradient + k, left, for_gain + g * n)
+            store_first(bias_gradient + k, left, for_bias + g)
+            sums, projections = sums + scaled, projections + scaled * n
         mean, projection = total(sums) / width, total(projections) / width
         for k in range(0, width, LANES):
-            scaled = load(gradient + k) * load(gain + k)
-            result = (scaled - mean - load(normalized + k) * projection) * inverse_deviations[row]
-            index = row * width + k
-            store(floats_at(arrays.x_gradient) + index, result)
-            store(floats_at(arrays.update_gradient) + index, result * _dropout_factors(mask, index))
+            left, index = width - k, row * width + k
+            scaled = load_first(gradient + k, left, 0.0) * load_first(gain + k, left, 0.0)
+            result = (
+                scaled - mean - load_first(normalized + k, left, 0.0) * projection
+            ) * inverse_deviations[row]
+            store_first(floats_at(arrays.x_gradient) + index, left, result)
+            store_first(
+                floats_at(arrays.update_gradient) + index, left, result * _dropout_factors(mask, index)
+            )
 
 
 @parallel_kernel
 def smoothed_loss(parts: int, rows: int, vocabulary: int, smoothing: float, arrays: LossAddresses) -> None:
     """Writes each row's cross-entropy with label smoothing, and replaces its logits by their gradient."""
     for part in prange(parts):
-        _smoothed_loss(np.int64(part), parts, rows, vocabulary, smoothing, arrays)
+        _smoothed_loss(int64(part), parts, rows, vocabulary, smoothing, arrays)
 
 
 @routine
@@ -144,7 +155,8 @@ def _smoothed_loss(
             sums, other_sums = other_sums, sums + load(logits + k)
         # The loss is log(sum(exp(logits))) minus the logit that the target distribution expects.
         expected_logit = (1 - smoothing) * logits[label] + smoothing * total(sums + other_sums) / vocabulary
-        peak, mass = exponentiate(logits, vocabulary)
+        peak = peak_of(logits, vocabulary)
+        mass = exponentiate(logits, vocabulary, peak, 1.0, True)
         floats_at(arrays.losses)[row] = peak + np.log(mass) - expected_logit
         # The gradient is the predicted distribution minus the target one.
         for k in range(0, whole, LANES):

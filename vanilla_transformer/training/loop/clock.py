@@ -11,6 +11,7 @@ from vanilla_transformer.errors import UserError
 SAVE_INTERVAL_SECONDS = 30
 SAVE_TIME_SHARE = 0.02  # a large model is saved less often
 FINAL_VALIDATIONS = 2.3  # time to keep back: the last weights and their average are validated
+STEPS_TO_KNOW_THE_PACE = 10
 UNTRAINED_VALIDATION_COST = 3  # training tokens per validation token: a young model writes long outputs
 
 
@@ -24,6 +25,7 @@ class Clock:
         self.last_step_ended: float | None = None
         self.last_saved = self.started
         self.quickest_step = math.inf
+        self.steps_timed = 0
         self.steps_per_validation = 0.0
 
     @property
@@ -70,8 +72,11 @@ class Clock:
         if previous is None:  # the first step also compiles and allocates, so it says nothing about the pace
             return (0 if self.is_out_of_time else math.inf), True, False
         step = max(now - previous, 1e-6)
-        self.quickest_step = min(self.quickest_step, step)
-        validation = self.latest.get("validation", self.steps_per_validation * self.quickest_step)
+        self.quickest_step, self.steps_timed = min(self.quickest_step, step), self.steps_timed + 1
+        guess = self.steps_per_validation * self.quickest_step
+        if self.steps_timed < STEPS_TO_KNOW_THE_PACE:  # or a moment's load on the machine could end the run
+            guess = min(guess, self.budget / 20)
+        validation = self.latest.get("validation", guess)
         saving = self.latest.get("saving", 0)
         time_left = self.deadline - now - FINAL_VALIDATIONS * validation - 2 * saving
         save_is_due = now - self.last_saved > max(SAVE_INTERVAL_SECONDS, saving / SAVE_TIME_SHARE)

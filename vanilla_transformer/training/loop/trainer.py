@@ -19,8 +19,8 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
-from vanilla_transformer.backends.stand_ins.lending import int16_products
 from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
+from vanilla_transformer.backends.stand_ins.precision import int16_products
 from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
@@ -132,6 +132,7 @@ class TranslationTrainer(Seq2SeqTrainer):
             plan = self.plan
             self.optimizer = Muon(
                 self.model,
+                block_rows=plan.muon_block_rows,
                 lr=plan.learning_rate,
                 betas=(plan.adam_beta1, plan.adam_beta2),
                 eps=plan.adam_epsilon,

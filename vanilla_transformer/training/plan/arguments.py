@@ -55,7 +55,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "a number from 0 up": (
         lambda value: value >= 0,
-        "warmup_steps weight_decay max_grad_norm adam_epsilon patience",
+        "warmup_steps weight_decay max_grad_norm adam_epsilon patience muon_block_rows",
     ),
 }
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vanilla_transformer.backends.stand_ins.lending import int16_suits_this_cpu
+from vanilla_transformer.backends.stand_ins.precision import int16_suits_this_cpu
 
 # Useful arithmetic a second in training. These are nominal, not measured on the spot, so that a command
 # plans the same run on a busy machine as on an idle one. The clock, not this guess, ends a timed run.
@@ -26,6 +26,7 @@ class Machine:
     flops: float  # of all processes together
     processes: int = 1
     precision: str = "fp32"  # the fastest that trains as well as fp32
+    is_cpu: bool = False
 
     @classmethod
     def of(cls, device: torch.device, processes: int) -> "Machine":
@@ -37,7 +38,7 @@ class Machine:
         flops = (
             CPU_THREAD_FLOPS * torch.get_num_threads() ** CPU_THREAD_SCALING * CPU_PRECISION_GAIN[precision]
         )
-        return cls(flops * processes, processes, precision)
+        return cls(flops * processes, processes, precision, is_cpu=True)
 
     def tokens_in(self, minutes: float, parameters: int) -> float:
         """A target token and its source token cost about 6 operations a parameter, forward and backward."""

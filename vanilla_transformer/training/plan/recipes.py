@@ -18,6 +18,7 @@ CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16", 
 MAX_SENTENCE_TOKENS = 256  # longer pairs are left out of training
 MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
 MAX_VALIDATION_PAIRS = 3000
+MUON_SHARE = 0.05  # of a step's arithmetic
 UNTIMED_MINUTES = 12 * 60  # a run with no limit is planned to take no longer than this
 
 # The default recipe's presets, largest first: the pairs that each needs, and its largest vocabulary.
@@ -40,6 +41,7 @@ class Plan:
     """How one run trains. `train` takes each field as a keyword, and the command as an option."""
 
     optimizer: str  # "muon" (with AdamW for all but the layers' matrices) or "adam"
+    muon_block_rows: int = 0  # Muon orthogonalizes blocks of this many rows; 0 for whole matrices
     learning_rate: float  # at its peak
     adam_beta1: float = 0.9
     adam_beta2: float = 0.98
@@ -195,6 +197,7 @@ def _default(
     learning_rate = 0.004 / width
     plan = Plan(
         optimizer="muon",
+        muon_block_rows=_muon_block_rows(work, work.corpus_tokens * epochs / steps),
         learning_rate=learning_rate,
         weight_decay=_weight_decay(given.get("learning_rate", learning_rate), steps / epochs),
         max_grad_norm=1.0,
@@ -218,6 +221,17 @@ def _default(
             both_ways_share=0.0,
         )
     return plan
+
+
+def _muon_block_rows(work: Workload, step_tokens: float) -> int:
+    """Muon's cost does not shrink with the batch, so on a CPU it could be most of a wide model's step."""
+    width = rows = work.config.d_model
+    if not work.machine.is_cpu or width <= 128:
+        return 0
+    # In operations a parameter, Muon costs about this, and the rest of a step 6 a token.
+    while rows > 64 and rows % 2 == 0 and 4 * rows + 34 * rows**2 / width > MUON_SHARE * 6 * step_tokens:
+        rows //= 2
+    return rows if rows < width else 0
 
 
 def _dropout(epochs: float, parameters_per_token: float) -> float:

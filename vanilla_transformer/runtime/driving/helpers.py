@@ -4,12 +4,16 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
-from vanilla_transformer.runtime.machine_code import Kernels
-from vanilla_transformer.runtime.records import BOARD_SIZE
+from vanilla_transformer.runtime.machine_code import kernels
+from vanilla_transformer.runtime.records import BOARD_SIZE, Command
+
+SEARCHES_BETWEEN_TRIALS = 32
 
 
 def available_threads() -> int:
@@ -41,21 +45,46 @@ class Helpers:
         self.pool = ThreadPoolExecutor(os.cpu_count(), "translation helper")
         self.watching: dict[int, Future] = {}
 
-    def run(self, kernels: Kernels, job: int, threads: int) -> bool:
-        """Returns False, having done nothing, if the helpers are busy with another caller's job."""
-        if not self.in_use.acquire(blocking=False):
-            return False
+    @contextmanager
+    def called(self, threads: int) -> Iterator[int]:
+        """Gives the board's address, or 0 if there are no helpers or another caller has them."""
+        if threads == 1 or not self.in_use.acquire(blocking=False):
+            yield 0
+            return
         try:
             for thread in range(1, threads):
                 if thread not in self.watching or self.watching[thread].done():
-                    self.watching[thread] = self.pool.submit(kernels.run, 0, self.address, thread)
-            kernels.run(job, self.address, 0)
+                    self.watching[thread] = self.pool.submit(
+                        kernels().enter, Command.HELP, self.address, thread
+                    )
+            yield self.address
         finally:
             self.in_use.release()
-        return True
 
 
 helpers = Helpers()
 
 if hasattr(os, "register_at_fork"):  # threads do not follow a fork
     os.register_at_fork(after_in_child=helpers.__init__)  # type: ignore[misc]
+
+
+class Sharing:
+    """Whether threads should share the products of a small search, by how long a step has taken each way.
+
+    On a small model, sharing gains a fifth if two cores have a cache in common, and can halve the speed if
+    not. Only trying tells, and a virtual machine's cores move. The results are the same either way.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = {True: 0.0, False: 0.0}
+        self.searches = 0
+
+    def is_next(self) -> bool:
+        self.searches += 1
+        is_quicker = self.seconds[True] <= self.seconds[False]
+        return is_quicker != (self.searches % SEARCHES_BETWEEN_TRIALS < 2)  # the first finds the caches cold
+
+    def note(self, was_shared: bool, seconds: float) -> None:
+        before = self.seconds[was_shared]
+        # A search can be held up by chance, but not sped up.
+        self.seconds[was_shared] = min(seconds, 1.25 * before) if before else seconds

@@ -1,4 +1,4 @@
-"""A linear layer's forward and backward pass in int16. backends/stand_ins/int16.py allocates the arrays.
+"""A linear layer's forward and backward pass. backends/stand_ins/linears.py allocates the arrays.
 
 The passes take three products, and each needs its operands packed along the dimension that it sums over:
 
@@ -15,46 +15,40 @@ A large layer counts as a single slice.
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import int64, prange
 
-from vanilla_transformer.runtime.products.integers import multiply
+from vanilla_transformer.runtime.products.multiply import NO_FLOOR, Left, Output, multiply, packed, plain
+from vanilla_transformer.runtime.products.packed import WORD_BYTES, packed_bytes, reads_floats, stored_shape
 from vanilla_transformer.runtime.simd.compiling import inline, parallel_kernel, routine
-from vanilla_transformer.runtime.simd.pointers import Matrix, Pointer, floats_at, int16s_at, int32s_at
+from vanilla_transformer.runtime.simd.pointers import Pointer, floats_at
 from vanilla_transformer.runtime.simd.sharing import share
-from vanilla_transformer.runtime.sizes import stored_shape
-from vanilla_transformer.runtime.training_kernels.int16_rounding import (
-    ITEM_BYTES,
-    Packable,
-    groups_address,
-    pack_matrix,
-    packed_size,
-    relu_backward,
-)
+from vanilla_transformer.runtime.training_kernels.both_forms import Packable, pack_matrix, relu_backward
 
 PACK, MULTIPLY, FINISH = range(3)  # the phases of a pass; all threads end one before any begins the next
-NO_FLOOR, NO_SUMS = -np.inf, 0  # arguments of `pack_matrix`
 
 
 class Layer(NamedTuple):
+    kind: int
     tokens: int
     inputs: int
     outputs: int
     slices: int
-    rectify: bool  # the layer reads max(0, x)
+    before_relu: int  # 1 if it gives max(0, output). The layer that reads this sees to the gradient.
+    after_relu: int  # 1 for that layer
 
 
 class ForwardAddresses(NamedTuple):
+    x: int
     bias: int
     out: int
 
 
 class BackwardAddresses(NamedTuple):
     x_packed_columns: int  # as the forward pass left them
-    zeros: int  # `inputs` of them: the addend of a product that adds to nothing
     column_sums: int  # scratch for the bias's gradient, [slices, blocks of tokens, padded outputs]
     later_weight_gradients: int  # scratch for every slice but the first, [slices - 1, outputs, inputs]
     x_gradient: int
-    weight_gradient: int
+    weight_gradient: int  # 0 if it is not wanted
     bias_gradient: int
 
 
@@ -75,7 +69,7 @@ def forward(threads: int, layer: Layer, x: Packable, weight: Packable, arrays: F
     parts = layer.slices if layer.slices > 1 else threads
     for phase in range(MULTIPLY + 1):
         for part in prange(parts):
-            _forward(phase, np.int64(part), parts, layer, x, weight, arrays)
+            _forward(phase, int64(part), parts, layer, x, weight, arrays)
 
 
 @routine
@@ -83,16 +77,27 @@ def _forward(
     phase: int, part: int, parts: int, layer: Layer, x: Packable, weight: Packable, arrays: ForwardAddresses
 ) -> None:
     own = _slice_of(layer, part, parts)
-    own_x = _sliced(x, layer.inputs, own)
+    own_x = _sliced(layer.kind, x, layer.inputs, own)
     if phase == PACK:
         if x.values:
-            floor = 0.0 if layer.rectify else NO_FLOOR
-            pack_matrix(own_x, own.tokens, layer.inputs, floor, False, NO_SUMS, own.part, own.parts)
+            pack_matrix(
+                layer.kind,
+                own_x,
+                (own.tokens, layer.inputs),
+                np.bool_(False),
+                int64(0),
+                own.part,
+                own.parts,
+            )
         _pack_weight(weight, layer, part, parts)
     else:
-        shape, bias = (own.tokens, layer.outputs, layer.inputs), Matrix(floats_at(arrays.bias), 0)
-        out = floats_at(arrays.out) + own.first_token * layer.outputs
-        _multiply(own_x.packed_rows, False, weight.packed_rows, shape, bias, out, own)
+        out = arrays.out + WORD_BYTES * own.first_token * layer.outputs
+        output = Output(out, arrays.bias, int64(0), 0 if layer.before_relu else NO_FLOOR)
+        rows = _rows(
+            layer.kind, arrays.x + WORD_BYTES * own.first_token * layer.inputs, own_x, own, layer.inputs
+        )
+        shape = own.tokens, layer.outputs, layer.inputs
+        multiply(layer.kind, rows, weight.packed_rows, shape, output, own.part, own.parts)
 
 
 @parallel_kernel
@@ -108,7 +113,7 @@ def backward(
     parts = layer.slices if layer.slices > 1 else threads
     for phase in range(FINISH + 1):
         for part in prange(parts):
-            _backward(phase, np.int64(part), parts, layer, gradient, weight, arrays, accumulate)
+            _backward(phase, int64(part), parts, layer, gradient, weight, arrays, accumulate)
 
 
 @routine
@@ -122,26 +127,45 @@ def _backward(
     arrays: BackwardAddresses,
     accumulate: bool,
 ) -> None:
-    inputs, outputs, own = layer.inputs, layer.outputs, _slice_of(layer, part, parts)
-    own_gradient = _sliced(gradient, outputs, own)
-    x_columns = arrays.x_packed_columns + ITEM_BYTES * own.number * packed_size(inputs, own.capacity)
-    x_gradient = floats_at(arrays.x_gradient) + own.first_token * inputs
+    kind, inputs, outputs, own = layer.kind, layer.inputs, layer.outputs, _slice_of(layer, part, parts)
+    own_gradient, zero = _sliced(kind, gradient, outputs, own), int64(0)
+    x_columns = arrays.x_packed_columns + own.number * packed_bytes(kind, inputs, own.capacity)
+    x_gradient = arrays.x_gradient + WORD_BYTES * own.first_token * inputs
     if phase == PACK:
         sums = _column_sums_address(layer, arrays, own)
-        pack_matrix(own_gradient, own.tokens, outputs, NO_FLOOR, False, sums, own.part, own.parts)
+        pack_matrix(kind, own_gradient, (own.tokens, outputs), np.bool_(False), sums, own.part, own.parts)
         _pack_weight(weight, layer, part, parts)
     elif phase == MULTIPLY:
-        shape, zeros = (own.tokens, inputs, outputs), Matrix(floats_at(arrays.zeros), 0)
-        _multiply(own_gradient.packed_rows, False, weight.packed_columns, shape, zeros, x_gradient, own)
-        shape, target = (outputs, inputs, own.tokens), _weight_gradient_of(layer, arrays, own.number)
-        addend = Matrix(target, inputs) if accumulate and own.number == 0 else zeros
-        _multiply(own_gradient.packed_columns, True, x_columns, shape, addend, target, own)
+        rows, output = (
+            _rows(kind, own_gradient.values, own_gradient, own, outputs),
+            Output(x_gradient, zero, zero, int64(NO_FLOOR)),
+        )
+        multiply(
+            kind, rows, weight.packed_columns, (own.tokens, inputs, outputs), output, own.part, own.parts
+        )
+        if arrays.weight_gradient:
+            columns, target = (
+                packed(kind, own_gradient.packed_columns, outputs, own.tokens, True),
+                _weight_gradient_of(layer, arrays, own.number),
+            )
+            output = Output(
+                target,
+                target if accumulate and own.number == 0 else 0,
+                WORD_BYTES * inputs,
+                int64(NO_FLOOR),
+            )
+            multiply(kind, columns, x_columns, (outputs, inputs, own.tokens), output, own.part, own.parts)
     else:
-        if layer.rectify:
-            relu_backward(x_gradient, x_columns, own.tokens, inputs, own.part, own.parts)
-        start, stop = share(outputs * inputs, part, parts)
+        if layer.after_relu:
+            relu_backward(kind, floats_at(x_gradient), x_columns, (own.tokens, inputs), own.part, own.parts)
+        start, stop = share(outputs * inputs if arrays.weight_gradient else 0, part, parts)
         for number in range(1, layer.slices):
-            _add(_weight_gradient_of(layer, arrays, number), floats_at(arrays.weight_gradient), start, stop)
+            _add(
+                floats_at(_weight_gradient_of(layer, arrays, number)),
+                floats_at(arrays.weight_gradient),
+                start,
+                stop,
+            )
         _sum_bias_gradient(layer, arrays, part, parts)
 
 
@@ -160,56 +184,53 @@ def _slice_of(layer: Layer, part: int, parts: int) -> Slice:
 
 
 @inline
-def _sliced(matrix: Packable, width: int, own: Slice) -> Packable:
+def _sliced(kind: int, matrix: Packable, width: int, own: Slice) -> Packable:
     """One slice of a matrix of shape [tokens, width]."""
+    rows, columns = packed_bytes(kind, own.capacity, width), packed_bytes(kind, width, own.capacity)
     return Packable(
-        values=matrix.values + ITEM_BYTES * own.first_token * width,
-        packed_rows=matrix.packed_rows + ITEM_BYTES * own.number * packed_size(own.capacity, width),
-        packed_columns=matrix.packed_columns + ITEM_BYTES * own.number * packed_size(width, own.capacity),
+        values=matrix.values + WORD_BYTES * own.first_token * width,
+        packed_rows=matrix.packed_rows + own.number * rows if matrix.packed_rows else 0,
+        packed_columns=matrix.packed_columns + own.number * columns,
     )
 
 
 @inline
-def _weight_gradient_of(layer: Layer, arrays: BackwardAddresses, slice_number: int) -> Pointer:
+def _rows(kind: int, values: int, matrix: Packable, own: Slice, width: int) -> Left:
+    return (
+        plain(values, width)
+        if reads_floats(kind)
+        else packed(kind, matrix.packed_rows, own.tokens, width, False)
+    )
+
+
+@inline
+def _weight_gradient_of(layer: Layer, arrays: BackwardAddresses, slice_number: int) -> int:
     """The first slice writes straight into the result."""
     if slice_number == 0:
-        return floats_at(arrays.weight_gradient)
-    return floats_at(arrays.later_weight_gradients) + (slice_number - 1) * layer.outputs * layer.inputs
+        return arrays.weight_gradient
+    return arrays.later_weight_gradients + WORD_BYTES * (slice_number - 1) * layer.outputs * layer.inputs
 
 
 @inline
 def _column_sums_address(layer: Layer, arrays: BackwardAddresses, own: Slice) -> int:
     blocks, padded_outputs, _ = stored_shape(layer.outputs, own.capacity)
-    return arrays.column_sums + ITEM_BYTES * own.number * blocks * padded_outputs
+    return arrays.column_sums + WORD_BYTES * own.number * blocks * padded_outputs
 
 
-@routine
+@inline
 def _pack_weight(weight: Packable, layer: Layer, part: int, parts: int) -> None:
     """All slices use the same packed weight, so all threads help to pack it."""
     if weight.values:
-        # The last part tends to get most tiles of the other operand, so here the parts are reversed.
-        pack_matrix(weight, layer.outputs, layer.inputs, NO_FLOOR, True, NO_SUMS, parts - 1 - part, parts)
-
-
-@routine
-def _multiply(
-    a: int, a_in_panels: bool, b: int, shape: tuple[int, int, int], addend: Matrix, out: Pointer, own: Slice
-) -> None:
-    """out = addend + a b^T, for the packed matrices at the addresses `a` and `b`."""
-    M, N, K = shape
-    multiply(
-        a=int32s_at(groups_address(a, M, K)),
-        a_scales=floats_at(a),
-        a_in_panels=a_in_panels,
-        b=int16s_at(groups_address(b, N, K)),
-        b_scales=floats_at(b),
-        shape=shape,
-        addend=addend.values,
-        addend_stride=addend.stride,
-        out=out,
-        part=own.part,
-        parts=own.parts,
-    )
+        # The last part tends to get most of the other operand, so here the parts are reversed.
+        pack_matrix(
+            layer.kind,
+            weight,
+            (layer.outputs, layer.inputs),
+            np.bool_(True),
+            int64(0),
+            parts - 1 - part,
+            parts,
+        )
 
 
 @inline

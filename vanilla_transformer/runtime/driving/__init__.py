@@ -1,0 +1,1 @@
+"""The Python side of decoding on the kernels: it owns their memory, and checks what goes into it."""
