@@ -64,10 +64,11 @@ def onednn(precision: str, x: torch.Tensor, weight: torch.Tensor, bias: torch.Te
         x, weight, bias = (t.bfloat16() if precision == "bf16" else t for t in (x, weight, bias))
         reordered = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
         return functools.partial(torch.ops.mkldnn._linear_pointwise, x, reordered, bias, "none", [], "")
+    # No pair of products saturates.
     x_scale, scales = (
         x.abs().max().item() / 127,
         weight.abs().amax(dim=1) / 63,
-    )  # no pair of products saturates
+    )
     in_bytes = (x / x_scale + 128).round().to(torch.uint8)
     reordered = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round().to(torch.int8), x.shape)
     operands = in_bytes, x_scale, 128, reordered, scales, torch.zeros(len(weight), dtype=torch.long), bias

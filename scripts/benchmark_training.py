@@ -166,9 +166,8 @@ def step_memory(engine: str, precision: str) -> float:
     ]
     before = peak_megabytes()
     step = stepper(build(engine, "base", 37000), precision)
-    with (
-        keeping_freed_memory() if engine == "ours" else contextlib.nullcontext()
-    ):  # which can only cost memory
+    # Which can only cost memory.
+    with keeping_freed_memory() if engine == "ours" else contextlib.nullcontext():
         step(batch)
         step(batch)  # with the optimiser's state in place
     return peak_megabytes() - before

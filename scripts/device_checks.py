@@ -68,7 +68,7 @@ def search_equals_the_stock_loop(device: str) -> None:
     model, source = seeded_model(device), seeded_batch(device)["input_ids"][[0, 1, 2, 4]]
     for beams in (1, 4):
         generate = functools.partial(model.generate, source, num_beams=beams, max_new_tokens=12)
-        assert_close(generate(), generate(return_dict_in_generate=True).sequences)
+        assert_close(generate(), generate(return_dict_in_generate=True, use_cache=True).sequences)
 
 
 def demo_learns(device: str) -> None:

@@ -86,10 +86,11 @@ def assert_decoding_follows(model, backend, change=0.3):
     assert unpadded(model.generate(**inputs, num_beams=1)) == expected
     assert unpadded(model.generate(**inputs)) == beams
     assert unpadded(model.generate(BATCH["input_ids"].repeat(4, 1), max_new_tokens=STEPS)) == beams * 4
+    passing = {"logits_processor": [lambda ids, scores: scores]}
     for source, tokens, best in zip(SOURCE_IDS, expected, beams, strict=True):  # in transformers' loop
         alone = {"input_ids": torch.tensor([source]), "max_new_tokens": STEPS}
-        assert unpadded(model.generate(**alone, num_beams=1, do_sample=True, top_k=1)) == [tokens]
-        assert unpadded(model.generate(**alone, return_dict_in_generate=True).sequences) == [best]
+        assert unpadded(model.generate(**alone, num_beams=1, do_sample=True, top_k=1, **passing)) == [tokens]
+        assert unpadded(model.generate(**alone, **passing)) == [best]
 
     for precision, tolerance in {"int8": change / 2, "bf16": change / 4, "fp32": 1e-4}.items():
         translator = Translator(model, TOKENIZER, precision)

@@ -8,6 +8,7 @@ from vanilla_transformer.model import hf_settings
 from vanilla_transformer.model.decoding import ModelFacts
 
 START, PAD, END = 0, 1, 2
+IN_THE_STOCK_LOOP = {"return_dict_in_generate": True, "use_cache": True}  # only it can return its cache
 SIZES = {
     "vocab_size": 37,
     "d_model": 32,

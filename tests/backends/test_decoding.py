@@ -2,12 +2,13 @@
 
 import dataclasses
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from toy_models import padded, search_options, sentences, toy_model
+from toy_models import padded, search_options, sentences, toy_batch, toy_model
 
 from vanilla_transformer.backends import packing
 from vanilla_transformer.backends.choice import choose_decoding
@@ -195,3 +196,18 @@ def test_torchs_default_device_does_not_matter(precision):
     model, expected = toy_model(), Engine(toy_model(), precision).score(SOURCES, TARGETS)
     with torch.device("meta"):  # stands in for a GPU
         assert Engine(model, precision).score(SOURCES, TARGETS) == expected
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda model: model.train()(**toy_batch()),
+        lambda model: model.bfloat16().generate(padded(SOURCES[:1])),
+    ],
+)
+def test_generates_copy_of_the_weights_goes_once_it_is_of_no_use(then):
+    model = toy_model()
+    copy = weakref.ref(model.backend.decoding(model).on_kernels)
+    assert copy() is not None
+    then(model)
+    assert copy() is None

@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from toy_models import END, padded, search_options, sentences, toy_model
@@ -167,3 +168,10 @@ def test_threads_share_a_small_search_only_while_that_is_quicker(is_quicker):
             sharing.note(choices[-1], 1 if choices[-1] == is_quicker else 2)
         assert choices[64:].count(is_quicker) == 60
         is_quicker = not is_quicker
+
+
+def test_limits_may_be_huge_or_of_a_narrow_type():
+    model, source = ending_model(), padded(SOURCES[:4] * 100)
+    expected = model.generate(source, max_new_tokens=200, num_beams=2).tolist()
+    assert model.generate(source, max_new_tokens=np.int16(200), num_beams=np.int8(2)).tolist() == expected
+    assert model.generate(source, max_length=int(1e30), num_beams=2).tolist() == expected

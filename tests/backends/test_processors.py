@@ -1,4 +1,4 @@
-"""Every processor's record, on whichever processor is at hand. .ci/run also runs the kernels with each."""
+"""Every processor's record, on whichever processor is at hand. .ci/run runs the kernels with several."""
 
 import re
 import shutil
@@ -153,3 +153,15 @@ def test_the_best_record_with_all_its_features_is_chosen(monkeypatch):
     monkeypatch.setenv(selecting.SETTING, "avx3")
     with pytest.raises(UserError, match="avx3.*avx-vnni"):
         selecting._candidates()
+
+
+@pytest.mark.parametrize(("flags", "name"), [("fp asimd asimddp", "neon"), ("fp asimd", "portable")])
+def test_arms_dot_products_are_found_although_llvm_does_not_report_them(flags, name, monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").write_text(f"Features\t: {flags}\n")
+    monkeypatch.setattr(native, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(native, "host", native.host.__wrapped__)
+    monkeypatch.setattr(native.sys, "platform", "linux")
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: ARM)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True))
+    monkeypatch.delenv(selecting.SETTING, raising=False)
+    assert selecting._candidates()[0].name == name

@@ -7,7 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from toy_models import END, PAD, START, padded, search_options, sentences, toy_model
+from toy_models import END, IN_THE_STOCK_LOOP, PAD, START, padded, search_options, sentences, toy_model
 from transformers import GenerationConfig, GenerationMixin
 
 from vanilla_transformer import UserError
@@ -83,7 +83,7 @@ def test_stock_options_give_stock_results(seed, either_steps):
 def test_stock_loop_also_decodes_as_the_paper(seed, either_steps):
     model, sources = ending_model(seed), sentences([2, 9, 5], seed)
     options = {"max_extra_length": 4, "num_return_sequences": 2}
-    stock = model.generate(padded(sources), **options, return_dict_in_generate=True, output_scores=True)
+    stock = model.generate(padded(sources), **options, **IN_THE_STOCK_LOOP, output_scores=True)
     assert model.generate(padded(sources), **options).tolist() == stock.sequences.tolist()
     results = searcher(model).search(sources, search_options(model, **options))
     assert [h.score for row in results for h in row] == pytest.approx(
@@ -115,7 +115,9 @@ def test_neighbours_and_result_count_change_nothing(either_steps):
     ] == alone
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 1}, {"do_sample": True, "num_beams": 1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 1}, {"do_sample": True, "num_beams": 1}, {"do_sample": True}], ids=str
+)
 def test_defaults_allow_input_length_plus_50_and_no_special_tokens(options):
     model = toy_model(output_bias=True)
     model.lm_head.bias.data[[START, PAD, END]] = torch.tensor([20.0, 20.0, -50.0])

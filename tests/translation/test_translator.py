@@ -297,7 +297,7 @@ import os, signal, sys, torch
 from vanilla_transformer import Translator
 torch.set_num_threads(2)
 translator, texts = Translator.from_pretrained(sys.argv[1]), ["The dog runs, " * 40] * 3
-sampling = {"do_sample": True, "top_k": 1, "num_beams": 1, "max_new_tokens": 5}
+sampling = {"do_sample": True, "top_k": 1, "num_beams": 1, "max_new_tokens": 5, "repetition_penalty": 1.1}
 work = lambda one: [one.translate(texts[:1]), one.translate(texts, **sampling)]
 expected = work(translator)
 if not os.fork():

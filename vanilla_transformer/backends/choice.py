@@ -11,6 +11,7 @@ A forward pass runs the model's code, with stand-ins for the parts that are foun
 
 import functools
 import os
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,6 +36,8 @@ from vanilla_transformer.runtime.program import Unsupported
 
 EAGER = 'attn_implementation is "eager"'
 
+# By model: the digest of its weights, and what `generate` has packed from them.
+_kept: weakref.WeakKeyDictionary[Any, tuple[int, KernelDecoding]] = weakref.WeakKeyDictionary()
 _code_as_imported = Snapshot([VanillaTransformerForConditionalGeneration])
 # It is kept from now on, so that a later edit of the files cannot count.
 store.source_digest(*store.PROGRAM_SOURCES)
@@ -53,6 +56,8 @@ class FastBackend(Backend):
         if is_compiling() or _is_eager(model) or getattr(model, "_is_replica", False):
             return nullcontext()
         _guard_forks()
+        if model.training:  # its weights are about to change
+            _kept.pop(model, None)
         return lending(model, loss_only)
 
     def decoding(self, model: Any) -> Decoding:
@@ -78,19 +83,19 @@ def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
         found = model.findings.get(model, ("program", model.dtype), lambda: _program_or_reason(model))
         if isinstance(found, str):
             raise Unsupported(found)
-        (program, arrays), kept = found
+        program, arrays = found
         if not all(array.is_cpu and array.dtype in (model.dtype, torch.float32) for array in arrays.values()):
             raise Unsupported("its weights differ in device or in type")
-        key = (precision, packing.digest(arrays)) if keep else None
-        if (decoding := kept.get(key)) is None:
+        digest = packing.digest(arrays) if keep else None
+        old_digest, decoding = _kept.get(model, (None, None))
+        if decoding is None or digest != old_digest or decoding.code.program is not program:
             code = Code(program, precision)
-            if keep:
-                kept.clear()
             decoding = KernelDecoding(code, packing.pack(code, arrays), ModelFacts.of(model.config))
-            if keep:
-                kept[key] = decoding
+            if digest is not None:
+                _kept[model] = digest, decoding
         return decoding
     except Unsupported as reason:
+        _kept.pop(model, None)
         return TorchDecoding(model, str(reason))
 
 
@@ -104,6 +109,7 @@ class AnyLength(Decoding):
     def __init__(self, on_kernels: KernelDecoding, model: Any) -> None:
         self.on_kernels, self.model = on_kernels, model
         self.facts, self.choice = on_kernels.facts, on_kernels.choice
+        self.rows_in_batch = on_kernels.rows_in_batch
 
     def workers(self) -> int:
         return self.on_kernels.workers()
@@ -141,12 +147,12 @@ def _is_eager(model: Any) -> bool:
     return model.config._attn_implementation == "eager"
 
 
-def _program_or_reason(model: Any) -> tuple[Traced, dict[Any, Decoding]] | str:
+def _program_or_reason(model: Any) -> Traced | str:
     if any(map(has_hooks, model.modules())):
         return "it has hooks"
     if not all(type(weight) is nn.Parameter and weight.is_cpu for weight in model.parameters()):
         return "its weights are not plain tensors on the CPU"
     try:
-        return trace_model(model), {}
+        return trace_model(model)
     except Unsupported as reason:
         return str(reason)

@@ -58,7 +58,9 @@ class SearchGenerationMixin(GenerationMixin):
         prefix_length = len(prefixes[0]) if prefixes else 1
         facts = ModelFacts.of(self.config)
 
-        outputs = Outputs.of(settings, wants_the_cache=kwargs.get("use_cache") is True)
+        outputs = Outputs.of(
+            settings, wants_the_cache=kwargs.get("use_cache", given.get("use_cache")) is True
+        )
         options = outputs and covered_options(settings | dict.fromkeys(OUTPUT_SETTINGS), facts, prefix_length)
         if options and source is not None and rest.keys() <= SEARCH_INPUTS and not needs_the_stock_loop(self):
             sources = _unpadded(source, rest["attention_mask"])

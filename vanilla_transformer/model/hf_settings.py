@@ -118,6 +118,10 @@ def covered_options(settings: Settings, facts: ModelFacts, prefix_length: int = 
 
 
 def to_search_options(settings: Settings, facts: ModelFacts, prefix_length: int = 1) -> SearchOptions:
+    # NumPy's narrow integers would overflow in the search's sizes.
+    settings = {**settings} | {
+        name: int(settings[name]) for name in COUNTS if isinstance(settings.get(name), Integral)
+    }
     end_tokens = _ids(settings["eos_token_id"])
     # transformers never bans an end token as a bad word.
     bad_words = [

@@ -196,9 +196,8 @@ def _compare_steps(model: Any) -> bool:
             cached = TorchSteps(model, sources, forward)
             for tokens in filter(None, (target[:1], target[1:-1], target[-1:])):
                 cached.extend(rows, [tokens] * 2)
-        except (
-            Exception
-        ):  # the user's own code can fail in any way. If the plain way fails too, they see why.
+        except Exception:
+            # The user's own code can fail in any way. If the plain way fails too, they see why.
             return False
     tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps) * plain.logits.std()
     return not ((cached.logits - plain.logits).abs() > tolerance).any()

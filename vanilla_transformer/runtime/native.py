@@ -2,13 +2,16 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
 Result = TypeVar("Result")
+CPU_INFO = Path("/proc/cpuinfo")
 _lock = threading.RLock()
 
 
@@ -29,7 +32,15 @@ def host() -> tuple[str, str, str]:
     """The system, the name of the processor and its features, as LLVM writes them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
+    if triple.startswith(("aarch64", "arm64")) and _has_arm_dot_products():  # which LLVM does not look for
+        features = f"{features},+dotprod".lstrip(",")
+    return triple, llvm.get_host_cpu_name(), features
+
+
+def _has_arm_dot_products() -> bool:
+    """All of Apple's do."""
+    return sys.platform == "darwin" or (CPU_INFO.exists() and "asimddp" in CPU_INFO.read_text().split())
 
 
 def target_machine(triple: str, processor: str = "", features: str = "") -> Any:

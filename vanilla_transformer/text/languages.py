@@ -39,9 +39,8 @@ def parse_language(name: str) -> Language | None:
 
 def language_code(name: str | None) -> str | None:
     """Only the language: "de" for "de-AT", "deu_Latn" and "German"."""
-    if not name or re.fullmatch(
-        "[a-z]{2}", name
-    ):  # loading the tables of names takes longer than a translation
+    # Loading the tables of names takes longer than a translation.
+    if not name or re.fullmatch("[a-z]{2}", name):
         return name
     language = parse_language(name)
     return language.code if language else None

@@ -51,9 +51,8 @@ def launch(kernel: Any, *arguments: Any) -> Any:
             torch_threads = torch.get_num_threads()
             numba.set_num_threads(threads)
             _asked.threads, _pool_process = threads, _pool_process or os.getpid()
-            torch.set_num_threads(
-                torch_threads
-            )  # starting the pool resets OpenMP's count, which torch shares
+            # Starting the pool resets OpenMP's count, which torch shares.
+            torch.set_num_threads(torch_threads)
         if not kernel.overloads:
             return _first_call(kernel, threads, *arguments)
         # A kernel gets the same types each time, and working them out takes longer than a small one runs.

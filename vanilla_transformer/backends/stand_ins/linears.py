@@ -52,9 +52,8 @@ class KernelProducts:
             )
         self.kind, self.relu = int(kind), (int(before_relu), int(after_relu))
         self.weight, self.bias = dense(weight), None if bias is None else dense(bias)
-        self.packed_weight: dict[bool, Tensor] | None = (
-            {} if is_reused else None
-        )  # by whether it is transposed
+        # By whether it is transposed.
+        self.packed_weight: dict[bool, Tensor] | None = {} if is_reused else None
 
     def output(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's output, and the packed `x`, which `gradients` takes as `kept`."""

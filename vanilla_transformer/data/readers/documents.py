@@ -109,9 +109,8 @@ def _items(value: Any) -> list[Any]:
         return value if not value or isinstance(value[0], list | dict) else [value]
     if isinstance(value, dict) and isinstance(value.get("data"), list):
         return [value["columns"], *value["data"]] if isinstance(value.get("columns"), list) else value["data"]
-    if (
-        isinstance(value, dict) and value and all(map(_is_numbered, value.values()))
-    ):  # as pandas writes columns
+    # As pandas writes columns.
+    if isinstance(value, dict) and value and all(map(_is_numbered, value.values())):
         rows = dict.fromkeys(chain.from_iterable(value.values()))
         return [{name: column.get(row) for name, column in value.items()} for row in rows]
     return [value]

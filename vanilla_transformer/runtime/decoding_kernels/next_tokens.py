@@ -81,9 +81,8 @@ def screen(
     _top(rough, vocabulary, int64(1), best, token)
     length, rounding = lengths_in_bytes(x, K)
     error = length * bounds[0] + rounding * bounds[1]
-    error += (
-        4 * EPSILON * ((K + 8) * length * bounds[1] + abs(best[0]))
-    )  # of float32 itself, in both products
+    # Of float32 itself, in both products.
+    error += 4 * EPSILON * ((K + 8) * length * bounds[1] + abs(best[0]))
     if best[0] == -np.inf or not error < np.inf:
         best[0] = -np.inf
         return
@@ -94,7 +93,7 @@ def screen(
     for start in range(0, vocabulary, STRETCH):
         close, computed = _above(rough, start, vocabulary, np.float32(highest - error)), -1
         while close:
-            other, close = start + lowest_bit(close), close & (close - 1)
+            other, close = start + lowest_bit(close), close ^ (1 << lowest_bit(close))
             if other == leader:
                 continue
             if computed != other - other % LANES:
@@ -141,7 +140,7 @@ def _top(scores: Pointer, vocabulary: int, count: int, best: Pointer, tokens: Po
     for start in range(0, vocabulary, STRETCH):
         higher = _above(scores, start, vocabulary, max(floor, best[last]))
         while higher:
-            token, higher = start + lowest_bit(higher), higher & (higher - 1)
+            token, higher = start + lowest_bit(higher), higher ^ (1 << lowest_bit(higher))
             score, rank = scores[token], last
             if not score < np.inf:
                 for rank in range(count):

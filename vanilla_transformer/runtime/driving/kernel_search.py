@@ -37,6 +37,7 @@ from vanilla_transformer.runtime.records import (
 
 # Of the text of model/search.py that the kernel follows. After changing both, put the new digest here.
 SEARCH_DIGEST = "6e5c94840916b44c"
+NEVER_REACHED = 2**31  # a length
 ENCODED_AT_ONCE = 192  # tokens
 WEIGHTS_BEFORE_A_PAUSE = 2**32  # multiplied by a row each; about a tenth of a second
 
@@ -79,7 +80,9 @@ def _tables(options: SearchOptions, positions: int) -> tuple[np.ndarray, Buffer,
     bans = [Ban(token) for token in options.banned_tokens]
     bans += [Ban(token, -1, first, first) for token in options.banned_first_tokens]
     bans += [
-        Ban(token, -1, 0, options.min_length - 1) for token in options.end_tokens if options.min_length > 0
+        Ban(token, -1, 0, min(options.min_length, NEVER_REACHED) - 1)
+        for token in options.end_tokens
+        if options.min_length > 0
     ]
     penalties = [options.beam_margin, *map(options.penalty, range(1, positions + 1))]
     ends = np.array(options.end_tokens, np.int32)
@@ -103,6 +106,8 @@ class KernelSearch:
         if self.longest > code.program.length:
             raise TooLong
         limits = list(map(options.limit, lengths))
+        self.last_penalties = Buffer(np.array(list(map(options.penalty, limits)), np.float64))
+        limits = [int(min(limit, NEVER_REACHED)) for limit in limits]
         rooms = [min(limit, code.program.length) for limit in limits]
         self.positions, self.rooms, self.places = max(rooms), rooms, [0, *itertools.accumulate(rooms)]
         self.source_tokens = Buffer(np.fromiter(itertools.chain.from_iterable(sources), np.int32))
@@ -111,7 +116,7 @@ class KernelSearch:
             itertools.accumulate(lengths, initial=0), lengths, limits, rooms, self.places, strict=False
         )
         self.sentences = Buffer(np.array(list(records), np.int64))
-        self.last_penalties = Buffer(np.array(list(map(options.penalty, limits)), np.float64))
+        # Rounded up, so that sentences of similar length share the tables.
         self.bans, self.ends, self.penalties = _tables(options, self.positions + -self.positions % 16)
 
         self.queue = Buffer(np.zeros(1, np.int64))
@@ -133,6 +138,8 @@ class KernelSearch:
         given = options.start_token, options.forced_first_token or 0, options.forced_last_token or 0
         if min(given) < 0 or max(*given, code.logits.width - 1) >= code.vocab_sizes[TARGET]:
             raise IndexError("A token id lies outside the model's vocabulary.")
+        if not type(options.num_beams) is type(options.num_results) is int:
+            raise TypeError("The numbers of beams and of results must be ints.")
         if lowest_limit < 1 or not 1 <= options.num_results <= options.num_beams:
             raise ValueError("These options leave no room for a translation.")
 

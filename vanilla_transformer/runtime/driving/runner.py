@@ -90,9 +90,8 @@ class KernelDecoding(Decoding):
     ) -> list[list[Hypothesis]]:
         if not kernel_search.covers(options, prefixes):
             return super().search_each(sources, options, batch_size, prefixes, seeds, with_scores)
-        order = sorted(
-            range(len(sources)), key=lambda index: -len(sources[index])
-        )  # so that threads end together
+        # So that threads end together.
+        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         results: list = [None] * len(sources)
         for start in range(0, len(order), SENTENCES_IN_A_QUEUE):
             queue = order[start : start + SENTENCES_IN_A_QUEUE]

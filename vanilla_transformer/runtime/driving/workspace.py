@@ -12,9 +12,8 @@ from vanilla_transformer.runtime.products.packed import ROW_MULTIPLE, WORD_BYTES
 from vanilla_transformer.runtime.records import COUNTER_SPACING, Ban, Job, Wanted, float_bits
 from vanilla_transformer.runtime.sizes import scores_size
 
-STAGGER = (
-    9 * CACHE_LINE
-)  # between registers, whose first rows would otherwise compete for one set of the cache
+# Between registers, whose first rows would otherwise compete for one set of the cache.
+STAGGER = 9 * CACHE_LINE
 NO_SAMPLING = Sampling()
 
 

@@ -126,9 +126,8 @@ def multiply_range(
                     target, target_stride = out.values + row * out_stride + column * WORD_BYTES, out_stride
                     source = addend and addend + row * addend_stride + column * WORD_BYTES
                     source_stride, own_target = addend_stride, target
-                    if width & (
-                        LANES - 1
-                    ):  # a tile has whole vectors only, so it works on a copy of the edge
+                    # A tile has whole vectors only, so it works on a copy of a ragged edge.
+                    if width & (LANES - 1):
                         target, target_stride = edge, PANEL * WORD_BYTES
                         if source:
                             _copy_rows(source, source_stride, (height, width), target, target_stride)

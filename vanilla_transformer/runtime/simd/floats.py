@@ -143,12 +143,6 @@ def maximum(builder: Any, vector: Any, other: Any) -> Any:
 
 
 @instruction(floats)
-def multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
-    """first * second + addend, rounded alike wherever it is inlined."""
-    return on_floats(builder, "fmuladd", first, spread(builder, second), spread(builder, addend))
-
-
-@instruction(floats)
 def square_root(builder: Any, vector: Any) -> Any:
     return on_floats(builder, "sqrt", vector)
 

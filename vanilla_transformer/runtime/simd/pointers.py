@@ -55,7 +55,6 @@ floats_at = _pointer_to(types.float32, F32)
 doubles_at = _pointer_to(types.float64, ir.DoubleType())
 bfloats_at = _pointer_to(types.uint16, I16)
 int8s_at = _pointer_to(types.int8, I8)
-int16s_at = _pointer_to(types.int16, I16)
 int32s_at = _pointer_to(types.int32, I32)
 int64s_at = _pointer_to(types.int64, I64)
 

@@ -25,7 +25,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if rows > columns:
         return orthogonalize(matrices.mT).mT  # the Gram matrix of the shorter side is cheaper
     if columns >= 2 * rows and matrices.is_cpu and not has_fast_bf16(matrices.device):
-        return _by_the_gram_matrix(matrices)
+        return _by_the_gram_matrix(matrices.float())
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.bfloat16() if has_fast_bf16(x.device) else x
     for _ in range(STEPS):
