@@ -16,6 +16,7 @@ from vanilla_transformer.runtime.simd.emitting import LANES, PANEL, Vector
 from vanilla_transformer.runtime.simd.floats import (
     load,
     load_first,
+    prefetch,
     splat,
     square_root,
     store,
@@ -31,6 +32,7 @@ from vanilla_transformer.runtime.simd.sharing import share
 BLOCK_NORM = 32700.0  # a block's Euclidean norm after scaling; the margin to 2^15 allows for rounding
 SMALLEST_SQUARE = 1e-36  # added to a squared norm, so that a block of zeros is not divided by zero
 PAIR = 2 * LANES
+ROWS_AHEAD = 4  # that are prefetched, as a square's rows lie apart
 
 _block_memory = local_floats(DEPTH)
 
@@ -143,6 +145,8 @@ def _measure(square: Square, row_squares: Pointer, column_squares: Pointer, colu
         upper_left = upper_right = lower_left = lower_right = splat(0.0)
         for column in range(0, square.width, PAIR):
             (a, b), (c, d) = _read(square, row, column), _read(square, row + 1, column)
+            for later in (row + ROWS_AHEAD, row + ROWS_AHEAD + 1):
+                prefetch(square.values + (later * square.stride + column))
             upper_left, upper_right = upper_left + a * a, upper_right + b * b
             lower_left, lower_right = lower_left + c * c, lower_right + d * d
             _add_to(column_squares + column, a * a + c * c, b * b + d * d)
@@ -191,9 +195,9 @@ def _round_square(
     The rows' words pair a with b and c with d. The columns' words pair a with c and b with d.
     """
     for top in range(0, _padded(square.height), PAIR):
-        for row in range(top, top + LANES):
-            upper, lower = splat(by_row.factors[row]), splat(by_row.factors[row + LANES])
-            for column in range(0, _padded(square.width), PAIR):
+        for column in range(0, _padded(square.width), PAIR):  # so that a panel is written in order
+            for row in range(top, top + LANES):
+                upper, lower = splat(by_row.factors[row]), splat(by_row.factors[row + LANES])
                 (a, b), (c, d) = _read(square, row, column), _read(square, row + LANES, column)
                 if address_of(by_column.words):
                     left, right = load(by_column.factors + column), load(by_column.factors + (column + LANES))
