@@ -108,7 +108,9 @@ def with_ctranslate2(
     return work.tokenizer.decode_batch(ids)
 
 
-def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[tuple[bool, float]]:
+def against_ctranslate2(
+    work: Workload, precision: str, batches: list[str], rounds: int
+) -> list[tuple[bool, float]]:
     """Each row's ratio, after whether it is in bulk."""
     threads, compute_type = torch.get_num_threads(), precision.replace("fp", "float")
     ours = Translator.from_pretrained(work.checkpoint, precision, "cpu")
@@ -120,7 +122,7 @@ def against_ctranslate2(work: Workload, precision: str, rounds: int) -> list[tup
     }
     torch.set_num_threads(threads)  # making an engine has set OpenMP's count, which ours follows
     ratios = []
-    for bulk, beams in itertools.product((False, True), (1, 4)):
+    for bulk, beams in itertools.product([batch == "bulk" for batch in batches], (1, 4)):
         sizes = (
             [size for size in (16, 32, 64, 128) if 16 * size >= len(work.sources) >= size] if bulk else [1]
         )
@@ -251,6 +253,7 @@ def main() -> None:
     parser.add_argument("--target", default="de")
     parser.add_argument("--workloads", nargs="+", default=["tiny", "small", "base", "long", "sorbian"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
+    parser.add_argument("--batches", nargs="+", default=["1", "bulk"])
     parser.add_argument("--tables", nargs="+", default=["ctranslate2", "marian", "start", "length"])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -261,12 +264,15 @@ def main() -> None:
         if "ctranslate2" in options.tables:
             columns = ["Workload", "Precision", "Batch", "Beams", "Ours", "CTranslate2", "Ratio"]
             print_row([*columns, "Its workers x threads, batch", "BLEU, ours / its"], header=True)
-            ratios = [ratio for case in cases for ratio in against_ctranslate2(*case, options.rounds)]
+            ratios = [
+                ratio
+                for case in cases
+                for ratio in against_ctranslate2(*case, options.batches, options.rounds)
+            ]
             for name, wanted in {"In bulk": True, "One at a time": False}.items():
-                own = [ratio for bulk, ratio in ratios if bulk == wanted]
-                print(
-                    f"\n{name}: geometric mean {statistics.geometric_mean(own):.2f}, worst {min(own):.2f}\n"
-                )
+                if own := [ratio for bulk, ratio in ratios if bulk == wanted]:
+                    mean = statistics.geometric_mean(own)
+                    print(f"\n{name}: geometric mean {mean:.2f}, worst {min(own):.2f}\n")
         if "marian" in options.tables:
             print_row(["Workload", "Batch", "Our generate()", "Marian's", "Ratio"], header=True)
             for work in chosen:

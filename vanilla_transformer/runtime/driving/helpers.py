@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -43,7 +43,8 @@ class Helpers:
         self.address = self.board.ctypes.data
         self.in_use = threading.Lock()
         self.pool = ThreadPoolExecutor(os.cpu_count(), "translation helper")
-        self.watching: dict[int, Future] = {}
+        self.present: set[int] = set()
+        self.coming_or_going = threading.Lock()
 
     @contextmanager
     def called(self, threads: int) -> Iterator[int]:
@@ -52,14 +53,22 @@ class Helpers:
             yield 0
             return
         try:
-            for thread in range(1, threads):
-                if thread not in self.watching or self.watching[thread].done():
-                    self.watching[thread] = self.pool.submit(
-                        kernels().enter, Command.HELP, self.address, thread
-                    )
+            with self.coming_or_going:
+                for thread in set(range(1, threads)) - self.present:
+                    self.pool.submit(self._help, thread)
+                    self.present.add(thread)
             yield self.address
         finally:
             self.in_use.release()
+
+    def _help(self, thread: int) -> None:
+        """A caller that has come while this one was leaving counts on it, for a whole search."""
+        while True:
+            kernels().enter(Command.HELP, self.address, thread)
+            with self.coming_or_going:
+                if not self.in_use.locked():
+                    self.present.remove(thread)
+                    return
 
 
 helpers = Helpers()

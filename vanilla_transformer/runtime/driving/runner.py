@@ -109,7 +109,8 @@ class KernelDecoding(Decoding):
         workers = max(1, min(threads, sentences, rows // ROWS_FOR_A_WORKER[is_large]))
         if is_large and workers < threads:
             workers = 1
-        seats = min(batch_size or max(1, self.rows_in_batch // beams), -(-sentences // workers))
+        each, seats = math.ceil(sentences / workers), batch_size or max(1, self.rows_in_batch // beams)
+        seats = math.ceil(each / math.ceil(each / seats))  # or one thread could be left with a last few
 
         def work(threads: int) -> int:
             try:
