@@ -145,6 +145,7 @@ def against_ctranslate2(
         medians = map(statistics.median, rates.values())
         mode = "bulk" if bulk else "1"
         print_row([work.name, precision, mode, beams, *medians, f"{ratios[-1][1]:.2f}", setting, bleu])
+    work.outputs.clear()  # lets go of the engines
     return ratios
 
 
