@@ -32,6 +32,7 @@ from vanilla_transformer.runtime.weights import arrays_in
 
 WEIGHTS_IN_CACHE = 8_000_000  # more come from memory at each step, so threads do better to share each product
 ROWS_FOR_A_WORKER = {False: 4, True: 16}  # at least, by whether the model has more weights than that
+LONG_SENTENCE = 128  # tokens; from here on, attention gives threads enough to share in any model
 LARGEST_KEPT_WORKSPACE = 2**25  # bytes, of which a short sentence touches few
 SENTENCES_IN_A_QUEUE = 4096  # bounds the memory that is set aside for their translations
 
@@ -126,7 +127,7 @@ class KernelDecoding(Decoding):
                 work(1)
             for other in others:
                 other.result()
-        elif is_large or threads == 1:
+        elif is_large or threads == 1 or search.longest > LONG_SENTENCE:
             work(threads)
         else:
             sharing, start = self._sharing[seats, beams, search.wanted], time.perf_counter()
