@@ -64,9 +64,7 @@ class Decoding:
         if not options.sampling:
             return self.search_each(sources, options, batch_size, prefixes, None, with_scores)
         count = options.num_results  # each sample is a sentence of its own
-        sources, prefixes = (
-            [row for row in rows or () for _ in range(count)] for rows in (sources, prefixes)
-        )
+        sources, prefixes = repeat_each(count, sources), repeat_each(count, prefixes or ())
         found = self.search_each(
             sources, replace(options, num_results=1), batch_size, prefixes, new_seeds(len(sources)), False
         )
@@ -139,6 +137,10 @@ def batches_by_length(sources: Sentences, size: Callable[[int], int]) -> list[li
         batches.append(order[start : start + max(1, size(len(sources[order[start]])))])
         start += len(batches[-1])
     return batches
+
+
+def repeat_each(count: int, items: Sequence[Any]) -> list[Any]:
+    return [item for item in items for _ in range(count)]
 
 
 def _check_ids(sentences: Sentences, vocab_size: int) -> None:

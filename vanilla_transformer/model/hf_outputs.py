@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamEncoderDecoderOutput, GenerateEncoderDecoderOutput
 
-from .decoding import Decoding, Sentences
+from .decoding import Decoding, Sentences, repeat_each
 from .sampling import new_seeds
 from .search import Candidates, Hypothesis, SearchOptions, Tokens, beam_search
 from .steps import for_sampling, without_banned
@@ -44,12 +43,14 @@ class Outputs(NamedTuple):
         fields: dict[str, Any] = {}
         if self.scores or self.logits:
             if options.sampling:  # each sample is a sentence of its own
-                sources, prefixes = (_each(options.num_results, rows) for rows in (sources, prefixes))
+                sources, prefixes = (repeat_each(options.num_results, rows) for rows in (sources, prefixes))
                 options = replace(options, num_results=1)
             results, fields = Recording(self, decoding, sources, prefixes, options).search()
         else:
             results = decoding.search(sources, options, None, prefixes, with_scores=False)
-        rows = zip(_each(options.num_results, prefixes), _flat(results, options.num_results), strict=True)
+        rows = zip(
+            repeat_each(options.num_results, prefixes), _flat(results, options.num_results), strict=True
+        )
         sequences = _padded([prefix + found.tokens for prefix, found in rows], pad_id).to(device)
         if not self.as_dict:
             return sequences
@@ -94,7 +95,7 @@ class Recording:
             for first, *_ in fields.values():  # in the first step, all of a sentence's beams are one
                 first.unflatten(0, (-1, options.num_beams))[:, 1:] = first[:: options.num_beams, None]
             found = _flat(results, options.num_results)
-            sentences = _each(options.num_results, range(len(results)))
+            sentences = repeat_each(options.num_results, range(len(results)))
             paths = [
                 [
                     self.rows[sentence, (*self.prefixes[sentence], *tokens[:step])]
@@ -177,10 +178,6 @@ class RecordedSteps:
                 np.subtract(row, offset, out=table[place])
             else:
                 table[place], table[place, forced] = -math.inf, 0
-
-
-def _each(count: int, items: Sequence[Any]) -> list[Any]:
-    return [item for item in items for _ in range(count)]
 
 
 def _flat(results: list[list[Hypothesis]], count: int) -> list[Hypothesis]:

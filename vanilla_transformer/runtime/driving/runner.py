@@ -17,6 +17,7 @@ from vanilla_transformer.model.decoding import (
     ModelFacts,
     Result,
     Sentences,
+    batches_by_length,
 )
 from vanilla_transformer.model.search import Hypothesis, SearchOptions, Steps
 from vanilla_transformer.runtime.alignment import aligned_bytes
@@ -91,11 +92,8 @@ class KernelDecoding(Decoding):
     ) -> list[list[Hypothesis]]:
         if not kernel_search.covers(options, prefixes):
             return super().search_each(sources, options, batch_size, prefixes, seeds, with_scores)
-        # So that threads end together.
-        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         results: list = [None] * len(sources)
-        for start in range(0, len(order), SENTENCES_IN_A_QUEUE):
-            queue = order[start : start + SENTENCES_IN_A_QUEUE]
+        for queue in batches_by_length(sources, lambda _: SENTENCES_IN_A_QUEUE):
             own_seeds = seeds and [seeds[index] for index in queue]
             search = KernelSearch(
                 self.code, [sources[index] for index in queue], options, own_seeds, with_scores
