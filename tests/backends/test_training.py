@@ -11,7 +11,15 @@ import torch
 from torch.testing import assert_close
 from toy_models import gradients, toy_batch, toy_model
 
-from vanilla_transformer.backends.stand_ins import functions, launching, linears, memory, precision
+from vanilla_transformer.backends.stand_ins import (
+    functions,
+    launching,
+    layer_parts,
+    layers,
+    linears,
+    memory,
+    precision,
+)
 from vanilla_transformer.backends.stand_ins.linears import KernelProducts
 from vanilla_transformer.backends.stand_ins.precision import int16_products
 from vanilla_transformer.runtime.products.packed import Kind
@@ -56,6 +64,28 @@ def test_kernels_equal_torch(settings, monkeypatch):
     with int16_products():
         assert_close(actual, step(model, batch))
     assert not launched
+
+
+@pytest.mark.parametrize("frozen", ["nothing", "k_proj", "proj.weight", "encoder"])
+def test_a_whole_layer_equals_its_parts(frozen, monkeypatch):
+    monkeypatch.setattr(precision, "beats_torch_in_fp32", lambda: True)
+    model, batch = toy_model(dropout=0.2, d_k=16, d_v=32).train(), toy_batch()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(frozen not in name)
+    calls, layer = [], layers.layer
+    monkeypatch.setattr(layers, "layer", lambda *arguments: calls.append(1) or layer(*arguments))
+
+    def seeded_step():
+        torch.manual_seed(1)
+        loss = model(**batch).loss
+        return loss, torch.autograd.grad(
+            loss, [weight for weight in model.parameters() if weight.requires_grad]
+        )
+
+    whole = seeded_step()
+    monkeypatch.setattr(layer_parts, "LARGEST_JOINED_WEIGHT", 0)
+    assert_close(whole, seeded_step())
+    assert len(calls) == model.config.encoder_layers + model.config.decoder_layers
 
 
 def test_fused_dropout_has_its_rate_and_the_same_mask_both_ways():

@@ -1,6 +1,5 @@
-"""The stand-ins for attention."""
+"""The stand-in for attention."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +13,11 @@ from vanilla_transformer.backends.stand_ins.stand_in import (
     StandIn,
     are_the_same,
     kernel_module,
-    suits_our_product,
 )
-from vanilla_transformer.backends.tracing.operators import AS_GIVEN
 from vanilla_transformer.backends.tracing.symbols import Node
-from vanilla_transformer.model.scope import Layout, Scope, no_cache
+from vanilla_transformer.model.scope import Layout, Scope
 from vanilla_transformer.runtime.products.packed import Kind
 from vanilla_transformer.runtime.program import Unsupported
-
-LARGEST_JOINED_WEIGHT = 2**17  # values; copying a larger one would cost more than one product saves
 
 
 class FusedAttention(StandIn):
@@ -37,7 +32,7 @@ class FusedAttention(StandIn):
         """The code may treat self-attention, cross-attention and a decoding step differently."""
         own, other = Layout(1, tokens), Layout(1, tokens + 1)
         calls = (own, own, tokens), (own, own, 1), (own, other, 1), (Layout(1, 1), other, 1)
-        first, *others = (self._recognize_call(_trial_scope(*call)) for call in calls)
+        first, *others = (self._recognize_call(trial_scope(*call)) for call in calls)
         if not all(are_the_same(formula, first) for formula in others):
             raise Unsupported("what it computes depends on the kind of attention")
         return first
@@ -46,8 +41,8 @@ class FusedAttention(StandIn):
         queries, keys = scope.queries, scope.keys
         sides = (queries, self.config.d_k), (keys, self.config.d_k), (keys, self.config.d_v)
         shapes = [(layout.length, self.config.num_heads * width) for layout, width in sides]
-        match self.trace(shapes, scope, mask=scope.mask):
-            case Node("attend", inputs, settings=[count, scale, mask_name]) if mask_name == AS_GIVEN:
+        match self.trace(shapes, scope):
+            case Node("attend", inputs, settings=[count, scale, 0]):
                 if [(x.kind, x.settings) for x in inputs] == [("input", (place,)) for place in range(3)]:
                     return count, scale
         raise Unsupported(NOT_THE_PAPERS)
@@ -99,58 +94,7 @@ class FusedAttention(StandIn):
         return True
 
 
-class FusedAttentionLayer(FusedAttention):
-    """In a small model, calling the kernels takes a fifth of a step. This makes fewer calls."""
-
-    summary = "on a CPU, one product for the queries, keys and values of a small model"
-    input_count = 3
-
-    def is_wanted(self, products: Kind | None) -> bool:
-        return (
-            products is not None and self.module.training and self.config.d_model**2 <= LARGEST_JOINED_WEIGHT
-        )
-
-    def _recognize_call(self, scope: Scope) -> tuple:
-        is_self = scope.queries is scope.keys
-        shapes = [(layout.length, self.config.d_model) for layout in (scope.queries, scope.keys)]
-        match self.trace(shapes[:1] if is_self else shapes, scope, mask=scope.mask, times=1 + is_self):
-            case Node("linear", [Node("attend", linears, settings=[count, scale, mask])], last) if (
-                mask == AS_GIVEN
-            ):
-                reads = [(x.kind, *((y.kind, y.settings) for y in x.inputs)) for x in linears]
-                expected = [
-                    ("linear", ("input", (place,))) for place in ((0, 0, 0) if is_self else (0, 1, 1))
-                ]
-                parameters = [*(array for x in linears for array in x.arrays), *last]
-                if reads == expected and all(isinstance(array, nn.Parameter) for array in parameters):
-                    return count, scale, *parameters
-        raise Unsupported(NOT_THE_PAPERS)
-
-    def compute(self, this_pass: Pass, *inputs: Any) -> Tensor | None:
-        (x, memory, scope), (heads, scale, *parameters) = inputs, self.formula
-        weights, biases = parameters[0:6:2], parameters[1:6:2]
-        if not (
-            self._suits(scope)
-            and scope.cache is no_cache
-            and (x is memory) == (scope.queries is scope.keys)
-            and suits_our_product(this_pass, x, *parameters[::2])
-            and (x is memory or suits_our_product(this_pass, memory, weights[1]))
-            and self._suits_the_kernel(scope, x, memory)
-        ):
-            return None
-        linears, first = (
-            partial(kernel_module("linears").linears, this_pass.products),
-            0 if x is memory else 1,
-        )
-        rows = [linears(x, weights[0], biases[0])] if first else []
-        rows.append(linears(memory, torch.cat(weights[first:]), torch.cat(biases[first:])))
-        sizes = heads, weights[0].shape[0] // heads, weights[2].shape[0] // heads
-        return linears(
-            kernel_module("functions").packed_attention(scope, sizes, scale, *rows), *parameters[6:]
-        )
-
-
-def _trial_scope(queries: Layout, keys: Layout, mask_rows: int) -> Scope:
+def trial_scope(queries: Layout, keys: Layout, mask_rows: int) -> Scope:
     """Any mask would do that the module's code could not arrive at by itself."""
     seeded = torch.Generator().manual_seed(0)
     mask = torch.rand(1, 1, mask_rows, keys.length, generator=seeded, device="cpu") < 0.7

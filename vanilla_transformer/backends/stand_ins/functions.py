@@ -1,7 +1,7 @@
 """The training kernels as torch functions. They compute in float32, also under autocast."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,48 +29,58 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
 
 
-def add_norm(x: Tensor, update: Tensor, gain: Tensor, bias: Tensor, epsilon: float, rate: float) -> Tensor:
-    """LayerNorm(x + Dropout(update)) in one pass each way. The dropout mask is redrawn, and never stored."""
-    seed = int(torch.randint(2**31, (), device="cpu")) if rate else 0
-    mask = row_passes.DropoutMask(seed, dropped_levels(rate))
-    out = _AddNorm.apply(*map(dense, (x, update, gain, bias)), float(epsilon), mask)
-    return out if out.dtype == x.dtype else out.to(x.dtype)
+class Passes(Protocol):
+    """A function's forward and backward pass. It may note sizes for the second, but holds no activation."""
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
+        """The result, and the tensors that `backward` needs."""
+
+    def backward(self, gradient: Tensor, *kept: Tensor) -> Sequence[Tensor | None]:
+        """The gradient of each input."""
 
 
-class _AddNorm(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        update: Tensor,
-        gain: Tensor,
-        bias: Tensor,
-        epsilon: float,
-        mask: row_passes.DropoutMask,
-    ) -> Tensor:
-        rows, width = x.shape
-        normalized, inverse_deviations, out = empty(rows, width), empty(rows), empty(rows, width)
-        arrays = row_passes.AddNormAddresses(
-            *addresses(x, update, gain, bias, normalized, inverse_deviations, out)
-        )
-        launch(row_passes.add_norm_forward, rows, width, mask, epsilon, arrays)
-        ctx.save_for_backward(gain, normalized, inverse_deviations)
-        ctx.mask = mask
+    def forward(ctx: Any, passes: Passes, *inputs: Any) -> Tensor:
+        out, kept = passes.forward(*inputs)
+        ctx.passes = passes
+        ctx.save_for_backward(*kept)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gain, normalized, inverse_deviations = ctx.saved_tensors
-        gradient, (rows, width) = dense(gradient), gradient.shape
-        x_gradient, update_gradient = empty(rows, width), empty(rows, width)
-        part_sums = gradient.new_zeros(available_threads(), 2, width)
-        arrays = row_passes.AddNormGradientAddresses(
-            *addresses(gradient, gain, normalized, inverse_deviations, x_gradient, update_gradient, part_sums)
+        return None, *ctx.passes.backward(dense(gradient), *ctx.saved_tensors)
+
+
+def add_norm(x: Tensor, update: Tensor, gain: Tensor, bias: Tensor, epsilon: float, rate: float) -> Tensor:
+    out = Differentiable.apply(AddNormPasses(epsilon, rate), *map(dense, (x, update, gain, bias)))
+    return out if out.dtype == x.dtype else out.to(x.dtype)
+
+
+class AddNormPasses:
+    """LayerNorm(x + Dropout(update)) in one pass each way. The dropout mask is redrawn, and never stored."""
+
+    def __init__(self, epsilon: float, rate: float) -> None:
+        seed = int(torch.randint(2**31, (), device="cpu")) if rate else 0
+        self.epsilon, self.mask = float(epsilon), row_passes.DropoutMask(seed, dropped_levels(rate))
+
+    def forward(self, x: Tensor, update: Tensor, gain: Tensor, bias: Tensor) -> tuple[Tensor, list[Tensor]]:
+        rows, width = x.shape
+        normalized, inverse_deviations, out = empty(rows, width), empty(rows), empty(rows, width)
+        arrays = row_passes.AddNormAddresses(
+            *addresses(x, update, gain, bias, normalized, inverse_deviations, out)
         )
-        launch(row_passes.add_norm_backward, rows, width, ctx.mask, arrays)
-        gain_gradient, bias_gradient = part_sums.sum(dim=0)
-        return x_gradient, update_gradient, gain_gradient, bias_gradient, None, None
+        launch(row_passes.add_norm_forward, rows, width, self.mask, self.epsilon, arrays)
+        return out, [gain, normalized, inverse_deviations]
+
+    def backward(self, gradient: Tensor, *kept: Tensor) -> list[Tensor]:
+        rows, width = gradient.shape
+        gradients = [empty(rows, width), empty(rows, width), empty(width), empty(width)]
+        (part_sums,) = scratch(available_threads() * 2 * width * WORD_BYTES)
+        arrays = row_passes.AddNormGradientAddresses(*addresses(gradient, *kept, *gradients), part_sums)
+        launch(row_passes.add_norm_backward, rows, width, self.mask, arrays)
+        return gradients
 
 
 def suits_packed_attention(scope: Scope, queries: Tensor, *memory: Tensor) -> bool:
@@ -95,7 +105,7 @@ def packed_attention(scope: Scope, sizes: HeadSizes, scale: float, *rows: Tensor
     if sum(tensor.shape[1] for tensor in rows) != heads * (2 * d_k + d_v):
         raise ValueError(f"These rows are not the queries, keys and values of {heads} heads.")
     if not d_k % LANES and not d_v % LANES:
-        return _Attention.apply(scope, sizes, scale, *map(dense, rows))
+        return Differentiable.apply(AttentionPasses(scope, sizes, scale), *map(dense, rows))
     # Zeros at the end of each head change no score.
     padded_sizes, pad = (heads, d_k + -d_k % LANES, d_v + -d_v % LANES), torch.nn.functional.pad
     apart = [
@@ -144,46 +154,42 @@ def _compare_with_known_masks(scope: Scope) -> bool | None:
     return True if scope.queries is keys and (mask == real & earlier).all() else None
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, scope: Scope, sizes: HeadSizes, scale: float, *rows: Tensor) -> Tensor:
-        (heads, d_k, d_v), ctx.places, ctx.scope = sizes, _places(rows, sizes), scope
-        ctx.settings = AttentionSettings(
+class AttentionPasses:
+    """`packed_attention`, for heads of whole vectors."""
+
+    def __init__(self, scope: Scope, sizes: HeadSizes, scale: float) -> None:
+        self.scope, self.sizes, self.scale = scope, sizes, float(scale)
+
+    def forward(self, *rows: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        (heads, d_k, d_v), scope, self.places = self.sizes, self.scope, _places(rows, self.sizes)
+        self.settings = AttentionSettings(
             scope.queries.batch,
-            *sizes,
-            float(scale),
+            *self.sizes,
+            self.scale,
             1 if _is_causal(scope) else 0,
             scratch_size(scope.queries.length, scope.keys.length, max(d_k, d_v)),
-            *(rows[tensor].shape[1] for tensor, _ in ctx.places),
+            *(rows[tensor].shape[1] for tensor, _ in self.places),
         )
         out = empty(rows[0].shape[0], heads * d_v)
-        _launch_attention(ctx, rows, out)
-        ctx.save_for_backward(*rows)
-        return out
+        self._launch(rows, out)
+        return out, rows
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows = ctx.saved_tensors
+    def backward(self, gradient: Tensor, *rows: Tensor) -> list[Tensor]:
         gradients = [empty(*tensor.shape) for tensor in rows]
-        _launch_attention(ctx, rows, dense(gradient), gradients)
-        return None, None, None, *gradients
+        self._launch(rows, gradient, gradients)
+        return gradients
 
+    def _launch(self, rows: Sequence[Tensor], out: Tensor, gradients: Sequence[Tensor] = ()) -> None:
+        """The forward pass, into `out`. Given `gradients` to fill, the backward pass from that in `out`."""
 
-def _launch_attention(
-    ctx: Any, rows: Sequence[Tensor], out: Tensor, gradients: Sequence[Tensor] = ()
-) -> None:
-    """The forward pass, into `out`. Or, given `gradients` to fill, the backward pass from that in `out`."""
+        def three_in(tensors: Sequence[Tensor]) -> list[int]:
+            starts = addresses(*tensors)
+            return [starts[tensor] + WORD_BYTES * column for tensor, column in self.places if starts]
 
-    def three_in(tensors: Sequence[Tensor]) -> list[int]:
-        starts = addresses(*tensors)
-        return [starts[tensor] + WORD_BYTES * column for tensor, column in ctx.places if starts]
-
-    (room,) = scratch(available_threads() * ctx.settings.scratch_per_part * WORD_BYTES)
-    others = addresses(out, ctx.scope.queries.starts, ctx.scope.keys.starts)
-    launch(
-        attention, ctx.settings, AttentionAddresses(*(*three_in(rows), *others, room, *three_in(gradients)))
-    )
+        (room,) = scratch(available_threads() * self.settings.scratch_per_part * WORD_BYTES)
+        others = addresses(out, self.scope.queries.starts, self.scope.keys.starts)  # type: ignore[arg-type]
+        arrays = AttentionAddresses(*(*three_in(rows), *others, room, *three_in(gradients)))
+        launch(attention, self.settings, arrays)
 
 
 def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:

@@ -6,11 +6,9 @@ backward pass keeps a layer's input in that form.
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from vanilla_transformer.backends.stand_ins.functions import dense
+from vanilla_transformer.backends.stand_ins.functions import Differentiable, dense
 from vanilla_transformer.backends.stand_ins.launching import addresses, available_threads, launch
 from vanilla_transformer.backends.stand_ins.memory import empty, scratch
 from vanilla_transformer.runtime.products.packed import (
@@ -72,12 +70,12 @@ class KernelProducts:
         return out, columns
 
     def gradients(
-        self, gradient: Tensor, kept: Tensor, so_far: Tensor | None = None
+        self, gradient: Tensor, kept: Tensor, so_far: Tensor | None = None, onto: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Those of the input, the weight (added to `so_far`) and the bias."""
+        """Those of the input (added to `onto`), the weight (added to `so_far`) and the bias."""
         gradient, tokens, inputs, outputs = dense(gradient), gradient.shape[0], self.inputs, self.outputs
         accumulate, slices = so_far is not None, kept.shape[0]
-        x_gradient, bias_gradient = empty(tokens, inputs), empty(outputs)
+        x_gradient, bias_gradient = empty(tokens, inputs) if onto is None else onto, empty(outputs)
         weight_gradient = empty(outputs, inputs) if so_far is None and self.trains_weight else so_far
         if not tokens:  # a product of no terms would write nothing
             if weight_gradient is not None and not accumulate:
@@ -95,7 +93,8 @@ class KernelProducts:
             addresses(kept)[0], column_sums, later_weight_gradients, *results
         )
         operand = Packable(gradient.data_ptr(), 0 if reads_floats(self.kind) else rows, columns)
-        launch(linear_passes.backward, layer, operand, self._weight_operand(True, room), arrays, accumulate)
+        weight, adds = self._weight_operand(True, room), (onto is not None, accumulate)
+        launch(linear_passes.backward, layer, operand, weight, arrays, adds)
         return x_gradient, weight_gradient, bias_gradient
 
     def _weight_operand(self, is_transposed: bool, room: int) -> Packable:
@@ -139,31 +138,33 @@ def _packed_input(x: Tensor, layer: Layer) -> tuple[Any, bool]:
     return known[key], is_filled
 
 
-class _Linears(torch.autograd.Function):
+class LinearPasses:
     """One layer, or two with a ReLU between them. `parameters` are each one's weight and bias."""
 
-    @staticmethod
-    def forward(ctx: Any, kind: Kind, x: Tensor, *parameters: Any) -> Tensor:
-        ctx.layers, kept, last = [], [], len(parameters) - 2
-        for index in range(0, len(parameters), 2):
-            ctx.layers.append(
-                KernelProducts(kind, parameters[index], parameters[index + 1], index < last, index > 0)
-            )
-            x, packed_x = ctx.layers[-1].output(x)
-            kept.append(packed_x)
-        ctx.save_for_backward(*kept, *parameters[::2])  # the weights, so that torch notices a change to them
-        return x
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(self, x: Tensor, *parameters: Any) -> tuple[Tensor, list[Tensor]]:
+        self.layers, kept, last = [], [], len(parameters) - 2
+        for index in range(0, len(parameters), 2):
+            self.layers.append(
+                KernelProducts(self.kind, parameters[index], parameters[index + 1], index < last, index > 0)
+            )
+            x, packed_x = self.layers[-1].output(x)
+            kept.append(packed_x)
+        return x, [*kept, *parameters[::2]]  # the weights, so that torch notices a change to them
+
+    def backward(self, gradient: Tensor, *kept: Tensor, onto: Tensor | None = None) -> list[Any]:
+        """The input's gradient is added `onto` one that it has from elsewhere."""
         results: list[Tensor | None] = []
-        for layer, kept in reversed(list(zip(ctx.layers, ctx.saved_tensors, strict=False))):
-            gradient, for_weight, for_bias = layer.gradients(gradient, kept)
+        for index, layer in reversed(list(enumerate(self.layers))):
+            gradient, for_weight, for_bias = layer.gradients(
+                gradient, kept[index], onto=None if index else onto
+            )
             results[:0] = for_weight, None if layer.bias is None else for_bias
-        return None, gradient, *results
+        return [gradient, *results]
 
 
 def linears(kind: Kind, x: Tensor, *parameters: Tensor | None) -> Tensor:
     """x weight^T + bias. With a second weight and bias, the feed-forward network of the two."""
-    return _Linears.apply(kind, x, *parameters)
+    return Differentiable.apply(LinearPasses(kind), x, *parameters)

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vanilla_transformer.backends.stand_ins.attention_parts import FusedAttention, FusedAttentionLayer
+from vanilla_transformer.backends.stand_ins.attention_parts import FusedAttention
 from vanilla_transformer.backends.stand_ins.dropout import cheap_dropout
 from vanilla_transformer.backends.stand_ins.fused_loss import Products, deferred_logits
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
+from vanilla_transformer.backends.stand_ins.layer_parts import FusedDecoderLayer, FusedEncoderLayer
 from vanilla_transformer.backends.stand_ins.stand_in import (
     NOT_THE_PAPERS,
     Pass,
@@ -119,7 +120,8 @@ STAND_INS = {
     "Dropout": CheapDropout,
     "AddNorm": FusedAddNorm,
     "Heads": FusedAttention,
-    "MultiHeadAttention": FusedAttentionLayer,
+    "EncoderLayer": FusedEncoderLayer,
+    "DecoderLayer": FusedDecoderLayer,
     "Linear": KernelLinear,
     "FeedForward": KernelFeedForward,
 }

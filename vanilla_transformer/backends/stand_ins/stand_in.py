@@ -93,21 +93,16 @@ class StandIn(Unwatched):
         """None if these inputs do not suit."""
         raise NotImplementedError
 
-    def trace(
-        self, shapes: list[tuple[int, int]], *others: Any, mask: Tensor | None = None, times: int = 1
-    ) -> Node:
-        """The module's result. Its inputs are the nodes of kind "input", with their places as settings.
-
-        With `times`, they are passed that many times over.
-        """
+    def trace(self, shapes: list[tuple[int, int]], *scopes: Any) -> Node:
+        """The module's result. Its inputs are the nodes of kind "input", with their places as settings."""
         with tracing(self.module, with_gradients=True) as tracer:
-            tracer.given_mask = mask
+            tracer.given_masks = [scope.mask for scope in scopes]
             nodes = [
                 Node("input", (), (), (place,), width, SOURCE) for place, (_, width) in enumerate(shapes)
             ]
             dtype = next((weight.dtype for weight in self.module.parameters()), torch.float32)
             inputs = [new_symbol(node, shape, dtype) for node, shape in zip(nodes, shapes, strict=True)]
-            output = type(self.module).forward(self.module, *inputs * times, *others)
+            output = type(self.module).forward(self.module, *inputs, *scopes)
             if output.dim() != 2 or [x.node for x in inputs] != nodes:  # it changed an input in place
                 raise Unsupported(NOT_THE_PAPERS)
             return as_rows(output)

@@ -20,7 +20,7 @@ from vanilla_transformer.runtime.program import Unsupported
 
 ACTIVATIONS = ("relu", "silu", "gelu", "sigmoid", "tanh")
 MASKED_SCORE = -1e8  # a score this low has a weight of zero
-EVERY_KEY, CAUSAL, AS_GIVEN = "every key", "causal", "as given"  # the masks that a trace can name
+EVERY_KEY, CAUSAL = "every key", "causal"  # a trace names a mask so, or by its place among the given ones
 
 
 @contextmanager
@@ -55,7 +55,7 @@ class Tracer(TorchDispatchMode):
         self.weights = {id(weight) for weight in weights}
         self.weight_memory = {weight.untyped_storage().data_ptr() for weight in weights}
         self.exact_types = {torch.float32, torch.float64, *(weight.dtype for weight in weights)}
-        self.given_mask: Tensor | None = None
+        self.given_masks: list[Tensor] = []
         self.refusal: Unsupported | None = None
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -287,14 +287,14 @@ class Tracer(TorchDispatchMode):
             )
         return self.on_matmul(self.on_dropout(self.on_softmax(scores, -1), dropout, True), values)
 
-    def _name_mask(self, scores: Symbol, allowed: Tensor) -> str:
+    def _name_mask(self, scores: Symbol, allowed: Tensor) -> str | int:
         if torch.broadcast_shapes(scores.shape, allowed.shape) == scores.shape:
             if allowed.all():
                 return EVERY_KEY
-            if self.given_mask is not None:
-                if (allowed == self.given_mask).all():
-                    return AS_GIVEN
-            elif (allowed == _causal(scores)).all():
+            for place, mask in enumerate(self.given_masks):
+                if mask.shape[-1] == allowed.shape[-1] and (allowed == mask).all():
+                    return place
+            if not self.given_masks and (allowed == _causal(scores)).all():
                 return CAUSAL
         raise Unsupported("it masks attention in a new way")
 

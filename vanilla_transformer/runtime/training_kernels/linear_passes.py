@@ -107,13 +107,13 @@ def backward(
     gradient: Packable,
     weight: Packable,
     arrays: BackwardAddresses,
-    accumulate: bool,
+    adds: tuple[bool, bool],
 ) -> None:
-    """`gradient` is the output's. With `accumulate`, the weight's gradient is added to what is there."""
+    """`gradient` is the output's. `adds` says if x's and the weight's are added to what is there."""
     parts = layer.slices if layer.slices > 1 else threads
     for phase in range(FINISH + 1):
         for part in prange(parts):
-            _backward(phase, int64(part), parts, layer, gradient, weight, arrays, accumulate)
+            _backward(phase, int64(part), parts, layer, gradient, weight, arrays, adds)
 
 
 @routine
@@ -125,10 +125,10 @@ def _backward(
     gradient: Packable,
     weight: Packable,
     arrays: BackwardAddresses,
-    accumulate: bool,
+    adds: tuple[bool, bool],
 ) -> None:
     kind, inputs, outputs, own = layer.kind, layer.inputs, layer.outputs, _slice_of(layer, part, parts)
-    own_gradient, zero = _sliced(kind, gradient, outputs, own), int64(0)
+    own_gradient = _sliced(kind, gradient, outputs, own)
     x_columns = arrays.x_packed_columns + own.number * packed_bytes(kind, inputs, own.capacity)
     x_gradient = arrays.x_gradient + WORD_BYTES * own.first_token * inputs
     if phase == PACK:
@@ -136,10 +136,8 @@ def _backward(
         pack_matrix(kind, own_gradient, (own.tokens, outputs), np.bool_(False), sums, own.part, own.parts)
         _pack_weight(weight, layer, part, parts)
     elif phase == MULTIPLY:
-        rows, output = (
-            _rows(kind, own_gradient.values, own_gradient, own, outputs),
-            Output(x_gradient, zero, zero, int64(NO_FLOOR)),
-        )
+        rows = _rows(kind, own_gradient.values, own_gradient, own, outputs)
+        output = Output(x_gradient, x_gradient if adds[0] else 0, WORD_BYTES * inputs, int64(NO_FLOOR))
         multiply(
             kind, rows, weight.packed_columns, (own.tokens, inputs, outputs), output, own.part, own.parts
         )
@@ -150,7 +148,7 @@ def _backward(
             )
             output = Output(
                 target,
-                target if accumulate and own.number == 0 else 0,
+                target if adds[1] and own.number == 0 else 0,
                 WORD_BYTES * inputs,
                 int64(NO_FLOOR),
             )

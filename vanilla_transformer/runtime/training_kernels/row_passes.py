@@ -16,7 +16,7 @@ from vanilla_transformer.runtime.simd.floats import (
     store_first,
     total,
 )
-from vanilla_transformer.runtime.simd.pointers import floats_at, int64s_at
+from vanilla_transformer.runtime.simd.pointers import Pointer, floats_at, int64s_at
 from vanilla_transformer.runtime.simd.rows import exponentiate, normalize, peak_of
 from vanilla_transformer.runtime.simd.sharing import share
 from vanilla_transformer.runtime.sizes import DROPOUT_LEVELS
@@ -46,7 +46,9 @@ class AddNormGradientAddresses(NamedTuple):
     inverse_deviations: int
     x_gradient: int
     update_gradient: int
-    part_sums: int  # [parts, 2, width], zeroed: each part adds up the gain's gradient and the bias's here
+    gain_gradient: int
+    bias_gradient: int
+    part_sums: int  # scratch, [parts, 2, width]: each part adds up those two here
 
 
 class LossAddresses(NamedTuple):
@@ -94,6 +96,16 @@ def add_norm_backward(
 ) -> None:
     for part in prange(parts):
         _add_norm_backward(int64(part), parts, rows, width, mask, arrays)
+    _add_up_parts(floats_at(arrays.part_sums), parts, width, floats_at(arrays.gain_gradient))
+    _add_up_parts(floats_at(arrays.part_sums) + width, parts, width, floats_at(arrays.bias_gradient))
+
+
+@routine
+def _add_up_parts(sums: Pointer, parts: int, width: int, out: Pointer) -> None:
+    for k in range(width):
+        out[k] = 0
+        for part in range(parts):
+            out[k] += sums[2 * part * width + k]
 
 
 @routine
@@ -106,6 +118,8 @@ def _add_norm_backward(
     gain, inverse_deviations = floats_at(arrays.gain), floats_at(arrays.inverse_deviations)
     gain_gradient = floats_at(arrays.part_sums) + 2 * part * width
     bias_gradient = gain_gradient + width
+    for k in range(2 * width):
+        gain_gradient[k] = 0
     start, stop = share(rows, part, parts)
     for row in range(start, stop):
         gradient = floats_at(arrays.out_gradient) + row * width
