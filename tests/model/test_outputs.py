@@ -32,6 +32,7 @@ def without_the_loop(model, monkeypatch, **settings):
     "settings",
     [
         {"num_beams": 1},
+        {"num_beams": 1, "renormalize_logits": True, "suppress_tokens": [4, 5]},
         {"num_beams": 1, "renormalize_logits": True, "no_repeat_ngram_size": 2},
         {"num_beams": 1, "do_sample": True, "top_k": 1, "temperature": 0.5, "num_return_sequences": 2},
         {"num_beams": 4, "num_return_sequences": 2},
@@ -40,8 +41,9 @@ def without_the_loop(model, monkeypatch, **settings):
     ],
     ids=lambda settings: " ".join(settings),
 )
-def test_every_chosen_token_has_the_rows_that_the_loop_gives_it(model, settings, monkeypatch):
-    ours = without_the_loop(model, monkeypatch, **settings, **EVERYTHING)
+@pytest.mark.parametrize("logits", [False, True], ids=["scores", "scores and logits"])
+def test_every_chosen_token_has_the_rows_that_the_loop_gives_it(model, settings, logits, monkeypatch):
+    ours = without_the_loop(model, monkeypatch, **settings, **EVERYTHING | {"output_logits": logits})
     stock = model.generate(SOURCES, **settings, **EVERYTHING, use_cache=True)
     assert type(ours) is type(stock) and stock.past_key_values is not None
     assert torch.equal(ours.sequences, stock.sequences)
@@ -50,7 +52,7 @@ def test_every_chosen_token_has_the_rows_that_the_loop_gives_it(model, settings,
         own, theirs = (
             output.beam_indices[row, step] if settings["num_beams"] > 1 else row for output in (ours, stock)
         )
-        for name in ("scores", "logits"):
+        for name in ("scores", "logits")[: 1 + logits]:
             assert_close(ours[name][step][own], stock[name][step][theirs], atol=1e-4, rtol=1e-4)
     if settings["num_beams"] > 1:
         assert_close(ours.sequences_scores, stock.sequences_scores, atol=1e-4, rtol=1e-4)

@@ -117,6 +117,9 @@ class AnyLength(Decoding):
     def search_each(self, *arguments: Any) -> Any:
         return self._on_either("search_each", arguments)
 
+    def search_with_scores(self, *arguments: Any) -> Any:
+        return self._on_either("search_with_scores", arguments)
+
     def run_batches(self, *arguments: Any) -> Any:
         return self._on_either("run_batches", arguments)
 

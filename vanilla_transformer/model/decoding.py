@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
+from .recording import Record
 from .sampling import new_seeds
 from .search import Hypothesis, SearchOptions, Steps, beam_search
 
@@ -83,11 +84,29 @@ class Decoding:
         with_scores: bool,
     ) -> list[list[Hypothesis]]:
         """A backend may have a quicker way than search.py's."""
+        return self.search_in_steps(sources, options, batch_size, prefixes, seeds)
+
+    def search_with_scores(
+        self, sources: Sentences, options: SearchOptions, prefixes: Sentences, record: Record
+    ) -> list[list[Hypothesis]] | None:
+        """Fills the record's scores and origins, if the backend has a quick way to."""
+        return None
+
+    def search_in_steps(
+        self,
+        sources: Sentences,
+        options: SearchOptions,
+        batch_size: int | None,
+        prefixes: Sentences | None,
+        seeds: Sequence[int] | None,
+        wrap: Callable[[Steps, list[int]], Steps] = lambda steps, batch: steps,
+    ) -> list[list[Hypothesis]]:
+        """With search.py, on the steps that `wrap` makes of each batch's."""
 
         def work(steps: Steps, batch: list[int]) -> list[list[Hypothesis]]:
             lengths = [len(sources[index]) for index in batch]
             own: Any = [rows and [rows[index] for index in batch] for rows in (prefixes, seeds)]
-            return beam_search(steps, lengths, options, *own)
+            return beam_search(wrap(steps, batch), lengths, options, *own)
 
         return self.in_batches(work, sources, options.num_beams, batch_size)
 

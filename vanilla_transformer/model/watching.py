@@ -11,6 +11,8 @@ import ctypes
 import dataclasses
 import dis
 import functools
+import itertools
+import operator
 import os
 import sys
 from collections.abc import Iterator
@@ -33,6 +35,8 @@ UNWATCHED -= {"_modules", "_parameters", "_buffers", *HOOKS}
 LARGEST_CONTAINER = 1000  # items; anything larger is data, not a setting
 LARGEST_COMPARED = 2**16  # bytes; of a larger tensor, only the start is compared
 SAMPLED_WEIGHTS, SAMPLED_BYTES = 12, 64
+
+version_of = operator.attrgetter("_version")
 
 
 class Unwatched:
@@ -65,6 +69,10 @@ class Snapshot:
         self._empty = [table for table in self._tables if not table]  # most are, and they are quick to check
         self._tables = list(filter(None, self._tables))
         self._seen_tables = list(map(_copy, self._tables))
+        # As columns, over which `map` runs without Python's help.
+        self._columns = [
+            [pair[side] for pair in pairs] for pairs in (self._entries, self._attributes) for side in (0, 1)
+        ]
         self._seen_values = self._values(root)
 
     def has_changed(self, root: Any) -> bool:
@@ -100,11 +108,11 @@ class Snapshot:
         )
 
     def _values(self, root: Any) -> tuple[dict, list, list, list, list]:
-        is_module = isinstance(root, nn.Module)
+        is_module, (tables, keys, owners, names) = isinstance(root, nn.Module), self._columns
         return (
             _copy(vars(root)) | {"findings": None} if is_module else {},
-            [table.get(name) for table, name in self._entries],
-            [getattr(owner, name, None) for owner, name in self._attributes],
+            list(map(dict.get, tables, keys)),
+            list(map(getattr, owners, names, itertools.repeat(None))),
             [type(root) if is_module else None, *map(type, self._objects)],
             [array.tobytes() for array in self._arrays],
         )
@@ -233,7 +241,7 @@ class TensorState:
 
     def _read(self) -> tuple[list, ...]:
         return (
-            [tensor._version for tensor in self.counted],
+            list(map(version_of, self.counted)),
             [ctypes.string_at(address, size) for address, size in self.samples],
             [weight.detach().flatten()[:8].tolist() for weight in self.elsewhere],
         )

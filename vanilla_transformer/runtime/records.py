@@ -71,7 +71,8 @@ class Bounds(NamedTuple):
 
 # A row's state is int32. A slot is a place for one token's keys and values, in every layer. A row attends to
 # tokens of its own side and to those of the source. Of each, it has a count and the start of a list of slots
-# in `Job.lists`. GIVEN is the token to score, or the bits of a random float32 to sample with.
+# in `Job.lists`. GIVEN is the token to score, the bits of a random float32 to sample with, or else the
+# rank of the row's parent in its beam.
 TOKEN, POSITION, SLOT, OWN_LIST, OWN_COUNT, SOURCE_LIST, SOURCE_COUNT, GIVEN, STATE_SIZE = range(9)
 
 
@@ -174,6 +175,9 @@ class Search(NamedTuple):
     early_stopping: int  # 0, 1 or NEVER
     penalties: int  # float64, by length. The first is the beam's margin instead.
 
+    recorded: int  # 0, or by step the addresses of a `Record`'s scores and origins, which are 0 until needed
+    records_log_probs: int  # and not logits
+
 
 class Sentence(NamedTuple):
     start: int  # in `source_tokens`
@@ -187,7 +191,8 @@ NEVER = 2
 # A seat is int64. It is empty while it has no live hypothesis.
 SENTENCE, FIRST_ROW, LIVE, FINISHED, SOURCE_CHAIN, PAST_CHAIN, SEAT_SIZE = range(7)
 # A search's counters. HALF says which of the two halves of `states` holds the present step.
-STATUS, ROWS, HALF, SEATED, SOURCE_HEAD, FREE_SOURCE, PAST_HEAD, FREE_PAST, STEPS, COUNTERS = range(10)
+STATUS, ROWS, HALF, SEATED, SOURCE_HEAD, FREE_SOURCE, PAST_HEAD, FREE_PAST, STEPS = range(9)
+WANTED_STEP, COUNTERS = 9, 10
 
 
 class Status(enum.IntEnum):
@@ -196,4 +201,5 @@ class Status(enum.IntEnum):
     PAUSED = 0  # so that Python can notice Ctrl-C
     NEEDS_SLOTS = 1
     TOO_LONG = 2
-    DONE = 3
+    NEEDS_TABLE = 3  # for WANTED_STEP
+    DONE = 4

@@ -7,6 +7,7 @@ records.py describes the arrays. tests/backends/test_kernel_search.py holds the 
 import numpy as np
 from numba import int64
 
+from vanilla_transformer.runtime.decoding_kernels.interpreter import INSTRUCTION_BYTES, instruction_at
 from vanilla_transformer.runtime.decoding_kernels.offering import job_at, run
 from vanilla_transformer.runtime.records import (
     FINISHED,
@@ -35,12 +36,15 @@ from vanilla_transformer.runtime.records import (
     STATUS,
     STEPS,
     TOKEN,
+    WANTED_STEP,
     Job,
     Search,
     Sentence,
     Status,
 )
 from vanilla_transformer.runtime.simd.compiling import inline, routine
+from vanilla_transformer.runtime.simd.emitting import LANES
+from vanilla_transformer.runtime.simd.floats import load_first, store_first
 from vanilla_transformer.runtime.simd.pointers import (
     Pointer,
     doubles_at,
@@ -71,6 +75,9 @@ def search(address: int) -> None:
         if rows == 0 or rows > counters[FREE_PAST]:
             counters[STATUS] = Status.NEEDS_SLOTS.value if rows else Status.DONE.value
             return
+        if s.recorded and _lacks_a_table(s, rows, states):
+            counters[STATUS] = Status.NEEDS_TABLE.value
+            return
         if not _give_slots(s, job):
             counters[STATUS] = Status.TOO_LONG.value
             return
@@ -78,6 +85,8 @@ def search(address: int) -> None:
         counters[ROWS] = 0
         for number in range(s.seat_count):
             if _seat(s, number)[LIVE]:
+                if s.recorded:
+                    _record(s, job, _seat(s, number), states)
                 _extend(s, job, _seat(s, number))
         counters[HALF] ^= 1
         counters[STEPS] += 1
@@ -192,6 +201,33 @@ def _give_slots(s: Search, job: Job) -> bool:
     return True
 
 
+@inline
+def _lacks_a_table(s: Search, rows: int, states: int) -> bool:
+    step = 0
+    for row in range(rows):
+        step = max(step, int32s_at(states)[row * STATE_SIZE + POSITION])
+    int64s_at(s.counters)[WANTED_STEP] = step
+    return step < s.positions and not read_shared(int64s_at(s.recorded) + 2 * step)
+
+
+@routine
+def _record(s: Search, job: Job, seat: Pointer, states: int) -> None:
+    """Copies a seat's rows of scores, and notes their origins: see model/recording.py."""
+    choice = instruction_at(s.decoder + (s.decoder_count - 1) * INSTRUCTION_BYTES)
+    vocabulary = choice.width
+    for rank in range(seat[LIVE]):
+        row, place = seat[FIRST_ROW] + rank, seat[SENTENCE] * s.beams + rank
+        state = int32s_at(states) + row * STATE_SIZE
+        tables = int64s_at(s.recorded) + 2 * int64(state[POSITION])
+        int64s_at(tables[1])[place] = state[GIVEN] * vocabulary + state[TOKEN]
+        logits = floats_at(int64s_at(job.addresses)[choice.first]) + row * vocabulary
+        best, out = row * job.candidates, floats_at(tables[0]) + place * vocabulary
+        offset = logits[int32s_at(job.tokens)[best]] - floats_at(job.log_probs)[best]
+        offset = offset if s.records_log_probs else np.float32(0)
+        for k in range(0, vocabulary, LANES):
+            store_first(out + k, vocabulary - k, load_first(logits + k, vocabulary - k, 0.0) - offset)
+
+
 @routine
 def _extend(s: Search, job: Job, seat: Pointer) -> None:
     """`Beam.extend`. Each row's candidates are in order already, so they only need merging."""
@@ -228,6 +264,7 @@ def _extend(s: Search, job: Job, seat: Pointer) -> None:
             seat[LIVE] += 1
             new = _new_row(s, counters[HALF] ^ 1, token, length, total)
             new[SOURCE_LIST], new[SOURCE_COUNT] = old[SOURCE_LIST], old[SOURCE_COUNT]
+            new[GIVEN] = parent
             for position in range(length):
                 lists[new[OWN_LIST] + position] = lists[old[OWN_LIST] + position]
         elif rank < s.beams:

@@ -13,6 +13,7 @@ import xxhash
 
 from vanilla_transformer.model import decoding, sampling, search
 from vanilla_transformer.model.decoding import Sentences
+from vanilla_transformer.model.recording import Record, reports_log_probs
 from vanilla_transformer.model.search import Hypothesis, SearchOptions
 from vanilla_transformer.runtime.driving.helpers import helpers
 from vanilla_transformer.runtime.driving.workspace import Buffer, TooLong, Workspace, check_range
@@ -28,6 +29,7 @@ from vanilla_transformer.runtime.records import (
     STATE_SIZE,
     STATUS,
     STEPS,
+    WANTED_STEP,
     Ban,
     Command,
     Search,
@@ -99,8 +101,9 @@ class KernelSearch:
         options: SearchOptions,
         seeds: Sequence[int] | None,
         with_scores: bool,
+        record: Record | None = None,
     ) -> None:
-        self.code, self.options, self.is_cancelled = code, options, False
+        self.code, self.options, self.record, self.is_cancelled = code, options, record, False
         lengths = list(map(len, sources))
         self.longest = max(lengths)
         if self.longest > code.program.length:
@@ -119,6 +122,7 @@ class KernelSearch:
         # Rounded up, so that sentences of similar length share the tables.
         self.bans, self.ends, self.penalties = _tables(options, self.positions + -self.positions % 16)
 
+        self.recorded = record and Buffer(np.zeros((self.positions, 2), np.int64))
         self.queue = Buffer(np.zeros(1, np.int64))
         self.scores = Buffer(np.empty((len(sources), options.num_beams), np.float64))
         self.lengths = Buffer(np.zeros((len(sources), options.num_results), np.int32))
@@ -212,12 +216,18 @@ class KernelSearch:
             forced_last_token=-1 if options.forced_last_token is None else options.forced_last_token,
             early_stopping=NEVER if options.early_stopping == "never" else bool(options.early_stopping),
             penalties=self.penalties.address,
+            recorded=self.recorded.address if self.recorded else 0,
+            records_log_probs=reports_log_probs(options),
         )
         while counters.array[STATUS] != Status.DONE and not self.is_cancelled:
             if counters.array[STATUS] == Status.TOO_LONG:
                 raise TooLong
             if counters.array[STATUS] == Status.NEEDS_SLOTS:
                 fields = fields._replace(**_add_slots(workspace, counters.array))
+            if counters.array[STATUS] == Status.NEEDS_TABLE and self.record and self.recorded:
+                step = counters.array.item(WANTED_STEP)
+                self.recorded.array[step, 1] = self.record.origins(step).ctypes.data
+                self.recorded.array[step, 0] = self.record.table("scores", step).ctypes.data
             with helpers.called(threads) as board:
                 most_keys, parts = max(longest, self.positions), threads if board else 1
                 job = workspace.job(

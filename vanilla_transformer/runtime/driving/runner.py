@@ -19,6 +19,7 @@ from vanilla_transformer.model.decoding import (
     Sentences,
     batches_by_length,
 )
+from vanilla_transformer.model.recording import Record
 from vanilla_transformer.model.search import Hypothesis, SearchOptions, Steps
 from vanilla_transformer.runtime.alignment import aligned_bytes
 from vanilla_transformer.runtime.driving import kernel_search
@@ -102,6 +103,15 @@ class KernelDecoding(Decoding):
             for index, found in zip(queue, search.results(), strict=True):
                 results[index] = found
         return results
+
+    def search_with_scores(
+        self, sources: Sentences, options: SearchOptions, prefixes: Sentences, record: Record
+    ) -> list[list[Hypothesis]] | None:
+        if not (sources and kernel_search.covers(options, prefixes)):
+            return None
+        search = KernelSearch(self.code, sources, options, None, True, record)
+        self._share_out(search, len(sources), options.num_beams, None)
+        return search.results()
 
     def _share_out(self, search: KernelSearch, sentences: int, beams: int, batch_size: int | None) -> None:
         threads, rows, is_large = self.workers(), sentences * beams, self.code.step_weights > WEIGHTS_IN_CACHE
