@@ -132,7 +132,7 @@ def against_ctranslate2(
             for size in sizes
         }
         translate = functools.partial(
-            ours.translate, num_beams=beams, split_sentences=False, report_cut=False, **work.lengths
+            ours.translate, num_beams=beams, raw=True, report_cut=False, **work.lengths
         )
         for engine in (translate, *engines.values()):
             engine(work.sources[-1:])  # warm-up
@@ -205,7 +205,7 @@ def growth(work: Workload, length: int) -> tuple[float, float]:
     before, seconds = peak_megabytes(), []
     for _ in range(3):
         start = time.perf_counter()
-        translator.translate([text], split_sentences=False, min_new_tokens=length, max_new_tokens=length)
+        translator.translate([text], raw=True, min_new_tokens=length, max_new_tokens=length)
         seconds.append(time.perf_counter() - start)
     return 1000 * statistics.median(seconds), peak_megabytes() - before
 

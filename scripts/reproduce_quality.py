@@ -95,7 +95,7 @@ def score_test_set(experiment: Experiment, folder: Path) -> dict[str, Any]:
     translator = Translator.from_pretrained(folder)
 
     def score(pairs: Any, decoding: dict[str, Any]) -> dict[str, Any]:
-        translations = translator.translate(pairs["source"], split_sentences=False, **decoding)
+        translations = translator.translate(pairs["source"], raw=True, **decoding)
         return score_translations(translations, list(pairs["target"]), tokenize=experiment.tokenize)
 
     decoding, tried = experiment.decodings[0], []

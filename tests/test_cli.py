@@ -53,8 +53,15 @@ def test_translate_says_once_what_reached_the_length_limit(folder, caplog):
     command = ["translate", str(save_checkpoint(folder / "endless", endless)), "in.txt"]
     assert main([*command, "--max-new-tokens", "3"]) == 0 and not caplog.messages
     assert main(command) == 0
-    (message,) = caplog.messages
-    assert "line 1 and of 1 more reached the model's length limit" in message
+    assert sum("lines 1, 3 reached the model's length limit" in message for message in caplog.messages) == 1
+
+
+def test_translate_lists_alternatives_and_reports(model, folder, capsys):
+    assert main(["translate", model, "in.txt", "--n-best", "2", "--report", "report.jsonl"]) == 0
+    lists = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    reviews = [json.loads(line) for line in (folder / "report.jsonl").read_text().splitlines()]
+    assert [len(own["translations"]) for own in lists] == [2, 1, 2]
+    assert [own["translations"][0]["text"] for own in lists] == [own["translation"] for own in reviews]
 
 
 def test_translate_overwrites_nothing_unasked_and_never_its_input(model, expected, folder):

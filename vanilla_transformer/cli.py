@@ -169,13 +169,22 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
         "--push-to-hub", action="store_true", help="upload the result privately (name it with --hub-model-id)"
     )
 
-    add = add_command(translate, "Translate text, one line out for each line in.")
+    add = add_command(translate, "Translate text line by line, or a document.")
     add_translator_options(add)
     # With nargs="?", Python 3.11 would not find FILE after an option.
     add("file", metavar="[FILE]", help="default: standard input").required = False
     add("--output", metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace the output file if it exists")
     add("--encoding", help="the input's encoding (default: detected); the output is UTF-8")
+    add("--format", metavar="NAME", help="such as po, html or text (default: by the file's ending)")
+    add("--join-lines", action="store_true", help="join the lines of each hard-wrapped paragraph")
+    add("--report", metavar="FILE", help="write each segment's confidence and flags as JSON Lines")
+    add(
+        "--n-best",
+        type=positive,
+        metavar="N",
+        help="write the N best translations of each line as JSON Lines",
+    )
 
     add = add_command(evaluate, "Score a model on a corpus with sacreBLEU and chrF.")
     add_translator_options(add)
@@ -230,6 +239,9 @@ def add_translator_options(add: Callable[..., Any]) -> None:
         metavar="X",
         help="drop hypotheses this many nats behind the best: faster, but may change results (default: off)",
     )
+    add("--raw", action="store_true", help="give exactly the model's own output for each line")
+    add("--glossary", metavar="FILE", help="terms to enforce, in any corpus format")
+    add("--memory", metavar="CORPUS", help="translations to return for exact matches")
     add_language_tag_option(add)
     add_revision_option(add)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")

@@ -376,4 +376,8 @@ def test_a_user_can_ask_what_runs_and_why(monkeypatch):
     monkeypatch.setattr(AddNorm, "forward", root_mean_square)
     lines = describe_backend(model).splitlines()
     assert lines[0] == "Decoding: torch, as the kernels lack an operation that it uses (square)."
-    assert [line.partition(":")[0] for line in lines if "as written" in line] == ["AddNorm"]
+    assert [line.partition(":")[0] for line in lines if "as written" in line] == [
+        "EncoderLayer",
+        "AddNorm",
+        "DecoderLayer",
+    ]

@@ -26,7 +26,7 @@ def opus(request, tmp_path_factory):
 def test_translations_and_scores_are_marians(opus):
     translator, marian, tokenizer = opus
     marian.config.vocab_size = marian.config.decoder_vocab_size  # transformers 5.17's beam search reads it
-    assert translator.translate(SOURCES) == [generated(marian, tokenizer, text) for text in SOURCES]
+    assert translator.translate(SOURCES, raw=True) == [generated(marian, tokenizer, text) for text in SOURCES]
     for source, target, values in zip(
         SOURCES, TARGETS, translator.token_log_probs(SOURCES, TARGETS), strict=True
     ):
@@ -71,16 +71,16 @@ def test_what_the_vocabulary_lacks_is_reported_on_either_side(opus, caplog):
     bias, unknown = translator.model.lm_head.bias, translator.tokenizer.unk_token_id
     with torch.no_grad():
         bias[unknown] = -100
-        translator.translate(["the dog", "not red ☃"], language_tag="deu", max_new_tokens=4)
-        assert caplog.messages == [doubts.UNKNOWN_IN_SOURCE.format(2)]
+        translator.translate(["the dog", "not red Ж"], language_tag="deu", max_new_tokens=3)
+        assert caplog.messages == [doubts.MESSAGES[doubts.UNKNOWN_IN_SOURCE].format("line 2")]
         bias[unknown] = 100
-        translator.translate(["the dog"], language_tag="deu", max_new_tokens=4)
-        assert caplog.messages[1:] == [doubts.UNKNOWN_IN_TRANSLATION.format(1)]
+        translator.translate(["the dog"], language_tag="deu", max_new_tokens=3)
+        assert caplog.messages[1:] == [doubts.MESSAGES[doubts.UNKNOWN_IN_TRANSLATION].format("line 1")]
 
 
 def test_special_tokens_are_text(opus):
     translator, _, tokenizer = opus
-    ((best,),) = translator.n_best(["the </s> dog <pad> sees"], 1, language_tag="deu")
+    ((best,),) = translator.n_best(["the </s> dog <pad> sees"], 1, language_tag="deu", raw=True)
     assert best.source_tokens[-1] == tokenizer.eos_token_id
     assert not {tokenizer.eos_token_id, tokenizer.pad_token_id} & set(best.source_tokens[:-1])
 

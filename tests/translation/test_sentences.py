@@ -2,9 +2,14 @@ import pytest
 import sentencex
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scripted import scripted
 
 from vanilla_transformer.text import sentences
-from vanilla_transformer.text.sentences import split_text
+from vanilla_transformer.text.sentences import sentence_spans
+
+
+def sentences_of(line, language=None):
+    return [line[start:end] for start, end in sentence_spans(line, language)]
 
 
 @pytest.mark.parametrize(
@@ -25,12 +30,12 @@ from vanilla_transformer.text.sentences import split_text
         ('"Go!" he said.', "en", ['"Go!" he said.']),
         ("Use System.IO or www.Example.com now.", "en", ["Use System.IO or www.Example.com now."]),
         ("1. Buy milk.", "en", ["Buy milk."]),
-        ("42", "en", ["42"]),
+        ("42", "en", []),
         ("one\u2028two\x85three\x0cfour", "en", ["one\u2028two\x85three\x0cfour"]),
     ],
 )
 def test_finds_the_sentences(text, language, expected):
-    assert split_text(text, language).sentences == expected
+    assert sentences_of(text, language) == expected
 
 
 # A language, and a text with a bar where each later sentence starts.
@@ -114,19 +119,7 @@ th เขาบอกกับทุกคนว่า สุนัขวิ่�
 @pytest.mark.parametrize("case", HARD_CASES)
 def test_abbreviations_ordinals_and_quoted_speech_leave_sentences_whole(case):
     language, text = case.split(" ", 1)
-    assert split_text(text.replace("|", ""), language).sentences == [part.strip() for part in text.split("|")]
-
-
-def test_layout_and_lines_of_punctuation_are_kept():
-    split = split_text("  One.  Two.\r\n\n\t* * *\n……\n\u3000Three \n")
-    assert split.sentences == ["One.", "Two.", "Three"]
-    assert split.line_numbers == [1, 1, 5]
-    assert split.join(["Eins.", "Zwei.", "Drei"]) == "  Eins.  Zwei.\r\n\n\t* * *\n……\n\u3000Drei \n"
-
-
-@pytest.mark.parametrize("text", ["", " ", "\n\n", "?!", "--- 🙂"])
-def test_text_without_words_passes_through(text):
-    assert split_text(text).join([]) == text
+    assert sentences_of(text.replace("|", ""), language) == [part.strip() for part in text.split("|")]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +135,8 @@ def test_text_without_words_passes_through(text):
     ],
 )
 def test_spacing_follows_the_translation(text, translations, expected):
-    assert split_text(text).join(translations) == expected
+    answers = iter(translations)
+    assert scripted(lambda _: next(answers)).translate([text]) == [expected]
 
 
 @pytest.mark.parametrize("sentence", ["你好。", "Dr. Li runs home. "])
@@ -151,7 +145,7 @@ def test_a_long_line_reaches_the_splitter_in_bounded_windows(sentence, monkeypat
     monkeypatch.setattr(
         sentencex, "segment", lambda code, text: sizes.append(len(text)) or segment(code, text)
     )
-    assert split_text(sentence * 3000).sentences == [sentence.strip()] * 3000
+    assert sentences_of(sentence * 3000) == [sentence.strip()] * 3000
     assert max(sizes) <= sentences.WINDOW + 2 * sentences.MARGIN
     assert sum(sizes) < 2 * 3000 * len(sentence)
 
@@ -161,10 +155,7 @@ FRAGMENTS = [*"aB1 .!?\"'()“”。！你\n\r\t\u2028\x85…", "Dr. ", "Go. "]
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.text() | st.lists(st.sampled_from(FRAGMENTS), max_size=40).map("".join))
-def test_no_character_is_lost_and_every_letter_is_translated(text):
-    split = split_text(text)
-    pieces = zip(split.kept, [*split.sentences, ""], strict=True)
-    assert "".join(kept + sentence for kept, sentence in pieces) == text
-    assert not any(character.isalpha() for character in "".join(split.kept))
-    assert all(sentence and sentence == sentence.strip() for sentence in split.sentences)
-    assert split.join(["x"] * len(split.sentences)).count("\n") == text.count("\n")
+def test_every_letter_is_in_a_sentence(text):
+    found = sentences_of(text)
+    assert all(sentence and sentence == sentence.strip() for sentence in found)
+    assert list(filter(str.isalpha, "".join(found))) == list(filter(str.isalpha, text))

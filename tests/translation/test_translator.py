@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from scripted import scripted
 from short_translations import generated, short_model
 from toy_checkpoints import PAIRS, TEXTS, toy_tokenizer
 
@@ -20,7 +21,7 @@ from vanilla_transformer import Translator, UserError
 from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.translation import streams
 from vanilla_transformer.translation.codec import make_codec
-from vanilla_transformer.translation.segments import Segmenter
+from vanilla_transformer.translation.segments import Reading, Segmenter
 
 SOURCES = [source for source, _ in PAIRS]
 
@@ -34,8 +35,8 @@ def test_translations_are_those_of_generate(translator, settings):
     texts = SOURCES[::2] + TEXTS[:2]
     expected = [generated(translator.model, translator.tokenizer, text, **settings) for text in texts]
     assert len(set(expected)) > 2
-    assert translator.translate(texts, **settings) == expected
-    assert translator.translate(texts[::-1], batch_size=3, **settings) == expected[::-1]
+    assert translator.translate(texts, raw=True, **settings) == expected
+    assert translator.translate(texts[::-1], batch_size=3, raw=True, **settings) == expected[::-1]
 
 
 def test_a_paragraph_keeps_its_layout_and_every_sentence(translator):
@@ -48,14 +49,15 @@ def test_a_paragraph_keeps_its_layout_and_every_sentence(translator):
 def test_separate_accents_reach_the_model_in_the_form_that_it_learned(learned):
     tokenizer = train_tokenizer([unicodedata.normalize(learned, "Bär läuft")] * 9, 320)
     segmenter = Segmenter(make_codec(tokenizer), "de", None)
-    _, (ids,) = segmenter.segment([unicodedata.normalize("NFD", "Bär läuft")], split_sentences=True)
-    assert ids == tokenizer(unicodedata.normalize(learned, "Bär läuft"))["input_ids"]
+    (sentence,) = segmenter.read([unicodedata.normalize("NFD", "Bär läuft")], Reading())[0].sentences
+    segmenter.prepare(sentence, Reading())
+    assert sentence.model_text == unicodedata.normalize(learned, "Bär läuft")
 
 
-def test_without_splitting_the_model_gets_the_text_as_it_is(translator):
-    texts = [" The dog runs. She sleeps.", "...", "one\ntwo"]
-    expected = [generated(translator.model, translator.tokenizer, text) for text in texts]
-    assert translator.translate([*texts, "", " "], split_sentences=False) == [*expected, "", " "]
+def test_without_splitting_the_model_gets_each_text_whole():
+    translator, texts = scripted(str), ["The dog runs. She sleeps.", "One\ntwo", "", " "]
+    assert translator.translate(texts, split_sentences=False) == texts
+    assert translator.given == texts[:2]
     assert translator.translate([]) == []
 
 
@@ -63,7 +65,7 @@ def test_special_tokens_are_text_whatever_the_tokenizer_was_last_asked():
     tokenizer = toy_tokenizer()
     tokenizer(["a", "b c"], split_special_tokens=False, padding=True, truncation=True, max_length=3)
     text = "a </s> b <pad> c <s>"
-    ((best,), _) = Translator(short_model(), tokenizer).n_best([text, text * 2], 1)
+    ((best,), _) = Translator(short_model(), tokenizer).n_best([text, text * 2], 1, raw=True)
     assert tokenizer.decode(best.source_tokens[:-1], skip_special_tokens=True) == text
 
 
@@ -82,10 +84,10 @@ def test_text_never_gives_a_blank_or_a_second_line(favourite, settings):
 
 def test_n_best_is_ranked_and_its_probabilities_are_teacher_forced(translator):
     model, tokenizer = translator.model, translator.tokenizer
-    first, blank, second = translator.n_best([TEXTS[0], " ", TEXTS[1]], 3)
+    first, blank, second = translator.n_best([TEXTS[0], " ", TEXTS[1]], 3, raw=True)
     assert [translation.text for translation in blank] == [" "]
     for text, ranked in zip(TEXTS, (first, second), strict=False):
-        assert ranked[0].text == translator.translate([text])[0] == translator.n_best([text], 1)[0][0].text
+        assert ranked[0].text == translator.translate([text], raw=True)[0]
         assert len({tuple(translation.tokens) for translation in ranked}) == 3
         assert ranked == sorted(ranked, key=lambda translation: -translation.score)
         for translation in ranked:
@@ -146,9 +148,9 @@ def test_bad_input_is_refused_in_one_line(translator, call, message):
 
 def test_learned_positions_lower_the_limit():
     translator = Translator(short_model(learned_positions=True, max_position_embeddings=8), toy_tokenizer())
-    assert translator.translate(["1234 5"])[0]
+    assert translator.translate(["a 234"])[0]
     with pytest.raises(UserError, match="limit of 8 tokens"):
-        translator.n_best(["123456789"], 1)
+        translator.n_best(["a 123456789"], 1)
 
 
 @pytest.mark.parametrize("stored", [{}, {"forced_eos_token_id": 2, "max_length": 6}], ids=["ours", "OPUS-MT"])
@@ -162,7 +164,7 @@ def test_a_translation_that_is_cut_short_is_reported(stored, settings, caplog):
         Translator(model, toy_tokenizer()).translate(
             ["", "...", "She runs. She eats."], **settings, **options
         )
-        return caplog.messages
+        return [message for message in caplog.messages if "length limit" in message]
 
     (message,) = messages(-1000)
     assert message.startswith("The translation of line 3 reached the model's length limit")
@@ -180,13 +182,13 @@ def test_a_lora_adapter_is_applied():
     from peft import LoraConfig, get_peft_model
 
     tokenizer = toy_tokenizer()
-    plain = Translator(short_model(), tokenizer).translate(TEXTS)
+    plain = Translator(short_model(), tokenizer).translate(TEXTS, raw=True)
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM", target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64
     )
     adapted = get_peft_model(short_model(), config).eval()
     expected = [generated(adapted, tokenizer, text) for text in TEXTS]
-    assert Translator(adapted, tokenizer).translate(TEXTS) == expected != plain
+    assert Translator(adapted, tokenizer).translate(TEXTS, raw=True) == expected != plain
 
 
 def test_threads_get_their_own_results(translator):
@@ -203,7 +205,7 @@ def test_threads_get_their_own_results(translator):
 def test_loading_and_translating_print_nothing(checkpoint, precision, capfd, caplog):
     with warnings.catch_warnings(record=True, action="always") as caught:
         translator = Translator.from_pretrained(checkpoint, precision=precision)
-        assert all(translator.translate(TEXTS, num_beams=1, max_new_tokens=9))
+        assert all(translator.translate(TEXTS, num_beams=1, max_new_tokens=3))
         assert all(score < 0 for score in translator.score(TEXTS, TEXTS))
     assert (capfd.readouterr(), caught, caplog.text) == (("", ""), [], "")
 
@@ -281,11 +283,11 @@ def test_a_model_that_has_translated_is_freed_without_the_garbage_collector():
     ids=range(4),
 )
 def test_an_over_long_sentence_is_divided_and_none_of_it_is_lost(text, split, caplog):
-    segmenter = Segmenter(make_codec(toy_tokenizer()), "en", 40)
-    (_, part), ids = segmenter.segment(["Short.", text], split)
-    assert part.is_divided and max(map(len, ids)) <= 40
-    assert part.join(part.texts).replace(" ", "") == text.replace(" ", "")
-    assert all(piece.endswith((",", "eats", "，", "饭", "dog", "x")) for piece in part.texts)
+    copying = scripted(str)
+    copying._segmenter.max_tokens = 40
+    assert copying.translate([text], split_sentences=split)[0].replace(" ", "") == text.replace(" ", "")
+    assert max(map(len, copying._codec.encode(copying.given))) <= 40
+    assert all(piece.endswith((",", "eats", "dog", "x")) for piece in copying.given if piece.isascii())
 
     translator = Translator(short_model(learned_positions=True, max_position_embeddings=40), toy_tokenizer())
     assert "\n" not in translator.translate(["Short.", text], split_sentences=split)[1]

@@ -63,6 +63,7 @@ def read_corpus(
     encoding: str | None = None,
     split: str | None = None,
     revision: str | None = None,
+    holds_terms: bool = False,
 ) -> Dataset:
     """Read a parallel corpus into a dataset with the text columns `source` and `target`.
 
@@ -72,12 +73,15 @@ def read_corpus(
         encoding: Overrides the detected encoding of text files.
         split: Which part of a dataset, folder or workbook to read. The default is "train".
         revision: The branch, tag or commit of a Hub dataset. `owner/name@revision` says the same.
+        holds_terms: It is a glossary, so two columns without a header are source and target as they come.
 
     A pair with one empty side is kept, and text is never trimmed or normalised.
     """
     names = [None if name is None else str(name) for name in (source, target)]
     is_open = isinstance(path, Dataset | DatasetDict)
-    query = CorpusQuery("the dataset" if is_open else str(path), names[0], names[1], encoding, split)
+    query = CorpusQuery(
+        "the dataset" if is_open else str(path), names[0], names[1], encoding, split, holds_terms
+    )
     if not query.corpus:  # as from an unset shell variable; as a path, it would be the current folder
         raise UserError("The corpus's name is empty: give a file, a folder, a prefix or a Hub id.")
     if query.source and query.source == query.target:

@@ -120,6 +120,17 @@ class Decoding:
         _check_ids(targets, self.facts.output_vocab_size)
         return self.in_batches(work, sources, 1, None)
 
+    def source_attention(
+        self, sources: Sentences, targets: Sentences, reduce: Callable[[Any], Result]
+    ) -> list[Result]:
+        """`reduce` gets each pair's weights of all the decoder's heads, [heads, target, source]."""
+
+        def work(steps: Any, batch: list[int]) -> list[Result]:
+            own = [targets[index] for index in batch]
+            return list(map(reduce, steps.source_attention(self.facts.decoder_start_token_id, own)))
+
+        return self.in_batches(work, sources, 1, None)
+
     def workers(self) -> int:
         """How many batches run at once."""
         return 1

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -80,6 +81,21 @@ class PlainSteps:
                 scores[index].append(log_prob)
             position += 1
         return scores
+
+    @torch.no_grad()
+    def source_attention(self, start_token: int, targets: Sentences) -> list[Any]:
+        """A changed model that gives no weights has no heads here."""
+        found = []
+        for source, target in zip(self.sources, targets, strict=True):
+            inputs = {"decoder_input_ids": self.tensor([[start_token, *target[:-1]]]), "use_cache": False}
+            maps = torch.zeros(0, len(target), len(source), device="cpu")
+            with suppress(Exception):  # the user's own code can fail in any way
+                output = self.forward(
+                    **padded_sources(self.model, [source]), **inputs, output_attentions=True
+                )
+                maps = torch.cat([layer[0].float().cpu() for layer in output["cross_attentions"]])
+            found.append(maps.numpy())
+        return found
 
 
 def without_banned(scores: Any, banned: Tokens, banned_in_row: list[tuple[int, int]]) -> Any:

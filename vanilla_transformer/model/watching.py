@@ -70,7 +70,7 @@ class Snapshot:
         self._tables = list(filter(None, self._tables))
         self._seen_tables = list(map(_copy, self._tables))
         # As columns, over which `map` runs without Python's help.
-        self._columns = [
+        self._columns: list[list[Any]] = [
             [pair[side] for pair in pairs] for pairs in (self._entries, self._attributes) for side in (0, 1)
         ]
         self._seen_values = self._values(root)

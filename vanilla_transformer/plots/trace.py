@@ -54,7 +54,7 @@ def _trace(model: Any, tokenizer: Any, sentence: str, target: str | None) -> Tra
     segmenter = Segmenter(make_codec(tokenizer), language=None, max_positions=limit)
     [source_ids] = segmenter.encode_whole([sentence], is_target=False)
     if target is None:
-        [[best]] = Translator(model, tokenizer).n_best([sentence], 1, log_probs=False)
+        [[best]] = Translator(model, tokenizer).n_best([sentence], 1, log_probs=False, raw=True)
         target, target_ids = best.text, best.tokens
     else:
         [target_ids] = segmenter.encode_whole([target.strip()], is_target=True)

@@ -66,6 +66,7 @@ class Code:
         self.program, self.precision, self.kind = program, precision, processor().kind_for(precision)
         self.vocab_sizes = [2**31, 2**31]  # by side: the rows of its smallest table
         self.most_heads = 1
+        self.map_count = 0  # heads that attend to the source, in all of the decoder
         self._results: list[Result] = []
         self._copies: dict[tuple[Result, Kind | None], Result] = {}  # packed, or with None kept in slots
         self._uses = Counter(number for operation in program.operations for number in operation.inputs)
@@ -128,9 +129,9 @@ class Code:
             self.most_heads = max(self.most_heads, heads)
             operands = [x, *(self._copy(rows, None) if side == TARGET else rows for rows in (keys, values))]
             slots = OWN_LIST if keys.side == side else SOURCE_LIST
-            return emit(
-                Opcode.ATTEND, operands, heads=heads, depth=d_k, option=slots, number=float_bits(scale)
-            )
+            sizes = {"heads": heads, "depth": d_k, "first_map": self.map_count}
+            self.map_count += heads * (slots == SOURCE_LIST)
+            return emit(Opcode.ATTEND, operands, option=slots, number=float_bits(scale), **sizes)
 
         _require(all(other.width == width for other in inputs), "it combines rows of different widths")
         vectors = [Need(name, (width,)) for name in arrays]

@@ -58,6 +58,7 @@ class Instruction(NamedTuple):
     depth: int = 0
     heads: int = 0
     option: int = 0
+    first_map: int = 0  # of attention to the source: how many such heads come before its own
     number: int = 0  # the bits of a float32
     phase: int = 0  # threads wait for each other between two phases
 
@@ -121,6 +122,10 @@ class Job(NamedTuple):
     temperature: int  # the bits of a float32
     top_k: int
     top_p: int  # the bits of a float32
+
+    maps: int  # 0, or float32 [rows, map_count, map_width] for the weights of attention to the source
+    map_count: int
+    map_width: int
 
 
 COUNTER_SPACING = 16  # int64 values; keeps each shared counter in a cache line of its own

@@ -1,11 +1,9 @@
-"""Takes a text apart into sentences and the layout around them, and puts translations back in their place.
+"""Takes a line apart into sentences.
 
-A model trained on single sentences drops whatever follows the first one, and knows nothing of layout.
+A model trained on single sentences drops whatever follows the first one.
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import sentencex
@@ -21,51 +19,18 @@ CJK = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff
 CJK_CHARACTER = re.compile(f"[{CJK}]")
 LETTER_OR_CJK = re.compile(rf"[^\W\d_]|[{CJK}]")
 LETTER = re.compile(r"[^\W\d_]")
-LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 POSSIBLE_ENDING = re.compile(r"""[^ a-zA-Z\w,'"-]""")
+CLOSING = re.compile(r"(?:[,;:，；：、”’」』）)]|</\w+>)*")
 QUOTE_OR_BRACKET = re.compile(r"""["“”„‘’‚«»‹›「」『』()（）\[\]]|(?<!\w)'|'(?!\w)""")
 
 
-@dataclass(slots=True)
-class SplitText:
-    """The text is `kept[0] + sentences[0] + kept[1] + ... + sentences[-1] + kept[-1]`."""
-
-    sentences: list[str]
-    kept: list[str]
-    line_numbers: list[int]  # of each sentence, from 1
-
-    def join(self, translations: Sequence[str]) -> str:
-        """The text with each sentence replaced by its translation, on the same line."""
-        parts = [self.kept[0]]
-        for number, (translation, gap) in enumerate(zip(translations, self.kept[1:], strict=True), start=1):
-            if number < len(translations) and "\n" not in gap:
-                gap = _respace(gap, translation)
-            parts += [translation.replace("\n", " "), gap]
-        return "".join(parts)
-
-
-def split_text(text: str, language: str | None = None) -> SplitText:
-    """Find what to translate in `text`. Only a line feed ends a line.
+def sentence_spans(line: str, language: str | None) -> list[tuple[int, int]]:
+    """Where each sentence starts and ends, without the spaces around it.
 
     `language` ("de", "pt-BR", "deu_Latn", "German") selects the abbreviations to expect.
     English ones are the default.
     """
-    split = SplitText([], [], [])
-    line_start = kept_start = 0
-    for number, line in enumerate(text.split("\n"), start=1):
-        for start, end in _spans(line, language):
-            split.kept.append(text[kept_start : line_start + start])
-            split.sentences.append(line[start:end])
-            split.line_numbers.append(number)
-            kept_start = line_start + end
-        line_start += len(line) + 1
-    split.kept.append(text[kept_start:])
-    return split
-
-
-def _spans(line: str, language: str | None) -> list[tuple[int, int]]:
-    """Where each sentence starts and ends, without the spaces around it."""
-    if not LETTER_OR_DIGIT.search(line):
+    if not LETTER.search(line):
         return []
     # Most lines are one sentence, and have no word after their first possible ending.
     ending = POSSIBLE_ENDING.search(line)
@@ -73,7 +38,7 @@ def _spans(line: str, language: str | None) -> list[tuple[int, int]]:
         not line.isascii() and THAI_GAP.search(line)
     )
     cuts = _cuts(line, language_code(language) or "en") if may_go_on else []
-    if not cuts or not LETTER.search(line):
+    if not cuts:
         return [(len(line) - len(line.lstrip()), len(line.rstrip()))]
     spans = []
     for start, end in pairwise([0, *cuts, len(line)]):
@@ -105,9 +70,17 @@ def _boundaries(line: str, language: str) -> list[int]:
     return boundaries
 
 
-def _respace(gap: str, translation: str) -> str:
+def respaced(gap: str, source: str, translation: str) -> str:
     """What goes between two sentences of a line: Chinese and Japanese put no space there, others need one."""
-    last = LETTER_OR_CJK.search(translation[::-1])
-    if last and CJK_CHARACTER.match(last[0]):
-        return gap if gap.strip(" ") else ""
-    return gap if gap[-1:].isspace() else gap + " "
+    was_unspaced, is_unspaced = map(_ends_in_cjk, (source, translation))
+    if is_unspaced:
+        return gap if was_unspaced or gap.strip(" ") else ""
+    if any(map(str.isspace, gap)) or (gap and not was_unspaced):
+        return gap
+    closing = CLOSING.match(gap).end()  # type: ignore[union-attr]
+    return f"{gap[:closing]} {gap[closing:]}"
+
+
+def _ends_in_cjk(text: str) -> bool:
+    last = LETTER_OR_CJK.search(text[::-1])
+    return bool(last and CJK_CHARACTER.match(last[0]))

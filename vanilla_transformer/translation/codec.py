@@ -27,6 +27,14 @@ class Codec:
     def vocabulary(self, is_target: bool = False) -> dict[str, int]:
         raise NotImplementedError
 
+    def spellings(self, ids: list[int], is_target: bool) -> list[str]:
+        """As the vocabulary has them."""
+        return [self._by_id[is_target].get(token, "") for token in ids]
+
+    @functools.cached_property
+    def _by_id(self) -> list[dict[int, str]]:
+        return [{token: text for text, token in self.vocabulary(side).items()} for side in (False, True)]
+
     def to_json(self) -> dict[str, Any] | None:
         """What `codec_from_json` takes; None if the codec needs transformers."""
         return None

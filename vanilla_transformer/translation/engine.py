@@ -122,6 +122,11 @@ class Engine:
         """The log-probability of each target token."""
         return self._run(lambda decoding: decoding.score(sources, targets))
 
+    def source_attention(
+        self, sources: list[list[int]], targets: list[list[int]], reduce: Callable[[Any], Result]
+    ) -> list[Result]:
+        return self._run(lambda decoding: decoding.source_attention(sources, targets, reduce))
+
     def _run(self, work: Callable[[Decoding], Result]) -> Result:
         decoding = self.decoding()
         try:

@@ -100,7 +100,6 @@ class TranslationPipeline(Pipeline):
     def _forward(self, texts: list[str], num_return_sequences: int = 1, **options: Any) -> list[list[str]]:
         if num_return_sequences == 1:
             return [[text] for text in self.translator.translate(texts, **options)]
-        options.pop("split_sentences", None)
         ranked = self.translator.n_best(texts, num_return_sequences, log_probs=False, **options)
         return [[translation.text for translation in translations] for translations in ranked]
 

@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -91,8 +91,38 @@ def _drafting(file: File, path: Path, source: IO[bytes], overwrite: bool) -> Ite
         draft.replace(path)
 
 
+def write_bytes(sink: Any, data: bytes, is_text: bool) -> None:
+    """Past a text stream's own line endings, if it has bytes beneath it."""
+    if not isinstance(sink, io.TextIOBase) and not hasattr(sink, "buffer"):
+        sink.write(data)
+    elif hasattr(sink, "buffer") and (is_text or not sink.isatty()):
+        sink.flush()
+        sink.buffer.write(data)
+    elif is_text:
+        sink.write(data.decode())
+    else:
+        raise UserError("This document is not text, and cannot be shown: give --output FILE.")
+    sink.flush()
+
+
 def file_status(stream: IO[bytes] | io.BufferedIOBase) -> os.stat_result | None:
     try:
         return os.fstat(stream.fileno())
     except io.UnsupportedOperation:  # it lives in memory
         return None
+
+
+@contextmanager
+def progress_bar(
+    progress: bool | None, total: int | None, unit: str = " lines"
+) -> Iterator[Callable[[int], Any]]:
+    """Gives a function to call with the amount done. By default, only a terminal shows the bar."""
+    if progress is None:
+        progress = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    if not progress:
+        yield lambda done: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc="Translating", total=total, unit=unit, unit_scale=True) as bar:
+        yield lambda done: bar.update(done - bar.n)

@@ -1,39 +1,36 @@
 """Text in, translations out: the class behind the commands and the pipeline."""
 
-import math
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import fields
+from typing import Any, Self
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.decoding import Choice
-from vanilla_transformer.model.hf_settings import merge_settings, to_search_options
-from vanilla_transformer.model.search import MAX_BEAMS, Hypothesis
 from vanilla_transformer.translation import doubts, streams
 from vanilla_transformer.translation.codec import Codec, make_codec
 from vanilla_transformer.translation.engine import PRECISIONS, Engine, LiveEngine
+from vanilla_transformer.translation.faithful.glossary import Glossary, Tables, as_memory
+from vanilla_transformer.translation.file_job import FileJob
 from vanilla_transformer.translation.opening import open_checkpoint
-from vanilla_transformer.translation.segments import Segmenter, Segments
+from vanilla_transformer.translation.reviewing import Review, Translation, alternatives, reviews
+from vanilla_transformer.translation.segments import Reading, Segmenter
+from vanilla_transformer.translation.translating import Translating
 
-LENGTH_LIMITS = {"max_new_tokens", "max_length", "max_extra_length"}
-
-
-class Translation(NamedTuple):
-    text: str
-    score: float  # what the search ranks by: the log-probability over the length penalty
-    tokens: list[int]  # the end token included
-    log_probs: list[float]  # of each token
-    source_tokens: list[int]
+OWN_OPTIONS = {"batch_size", *(field.name for field in fields(Reading))}
 
 
 class Translator:
     """Translates with one model, which it never changes. Several threads may call it at once.
 
-    Wherever a method takes `**settings`, they are `generate`'s, and default to the checkpoint's.
-    `beam_margin` drops hypotheses that are that many nats behind the best: faster, but inexact.
-    `language_tag` tells a multilingual OPUS-MT model the target language of texts that name none.
+    Wherever a method takes `**options`, they are `generate`'s, which default to the checkpoint's, and these:
+
+    raw           give exactly `generate`'s output for each text
+    glossary      terms to enforce, as a dict or a corpus. One that maps to itself is left untranslated.
+    memory        translations to return for exact matches, as a dict or a corpus
+    join_lines    join the lines of each hard-wrapped paragraph
+    language_tag  for a multilingual OPUS-MT model: the target language of texts that name none
+    beam_margin   drop hypotheses that are that many nats behind the best: faster, but inexact
     """
 
     _engine_class = Engine
@@ -67,7 +64,9 @@ class Translator:
 
     def _start(self, engine: Engine, codec: Codec, tokenizer: Any) -> None:
         self.engine, self._codec, self._tokenizer, self.precision = engine, codec, tokenizer, engine.precision
-        self._segmenter = Segmenter(codec, engine.facts.source_language, engine.facts.position_limit)
+        facts = engine.facts
+        self._segmenter = Segmenter(codec, facts.source_language, facts.position_limit)
+        self._tables = Tables(facts.source_language, facts.target_language)
 
     @property
     def model(self) -> Any:
@@ -90,29 +89,33 @@ class Translator:
         batch_size: int | None = None,
         split_sentences: bool = True,
         report_cut: bool = True,
-        **settings: Any,
+        **options: Any,
     ) -> list[str]:
-        """One translation for each text, with its line breaks, blank lines and indentation.
+        """One translation for each text, with its layout, tags, placeholders, addresses and numbers.
 
-        Without `split_sentences`, the model gets each text as it is. With `report_cut`, doubtful results
-        are logged, such as a translation that the checkpoint's length limit stopped.
+        Without `split_sentences`, each text is one sentence. With `report_cut`, doubtful results are logged,
+        such as a translation that the checkpoint's length limit stopped.
         """
         found = doubts.Doubts()
-        results = self._translate(
-            _as_list(texts), 1, found, num_beams, batch_size, split_sentences, **settings
-        )
+        options |= {"num_beams": num_beams, "batch_size": batch_size, "split_sentences": split_sentences}
+        results = self._translating(options).texts(_as_list(texts), 1, found)
         if report_cut:
             found.report()
-        return results
+        return [result.translation() for result in results]
+
+    def review(self, texts: Iterable[str], **options: Any) -> list[Review]:
+        """`translate`, with each result's confidence and what may be wrong with it. Nothing is logged."""
+        texts = _as_list(texts)
+        return reviews(self.engine, self._codec, texts, self._translating(options).texts(texts))
 
     def translate_stream(
         self, texts: Iterable[str], progress: bool | None = None, **options: Any
     ) -> Iterator[str]:
         """`translate` for any number of texts, in bounded memory. By default, a terminal shows progress."""
-        done, found = 0, doubts.Doubts()
-        with _progress_bar(progress, total=len(texts) if isinstance(texts, Sized) else None) as show:
+        done, found, translating = 0, doubts.Doubts(), self._translating(options)
+        with streams.progress_bar(progress, total=len(texts) if isinstance(texts, Sized) else None) as show:
             for chunk in streams.in_chunks(_not_one_text(texts)):
-                yield from self._translate(chunk, done + 1, found, **options)
+                yield from (result.translation() for result in translating.texts(chunk, done + 1, found))
                 done += len(chunk)
                 show(done)
         found.report()
@@ -125,21 +128,18 @@ class Translator:
         encoding: str | None = None,
         overwrite: bool = False,
         progress: bool | None = None,
+        format: str | None = None,
+        report: streams.File | None = None,
+        n_best: int | None = None,
         **options: Any,
     ) -> None:
-        """`translate` each line of a path or binary stream into a path or text stream (standard output)."""
-        found = doubts.Doubts()
-        with streams.open_input(file) as source, streams.open_output(output, source, overwrite) as sink:
-            if progress is None and (source.isatty() or sink.isatty()):
-                progress = False  # a bar would cut through the text
-            status, done = streams.file_status(source), 0
-            with _progress_bar(progress, total=status and status.st_size or None, unit="B") as show:
-                for lines, bytes_read in streams.checked_lines(source, encoding):
-                    sink.write("\n".join(self._translate(lines, done + 1, found, **options)) + "\n")
-                    sink.flush()
-                    done += len(lines)
-                    show(bytes_read)
-        found.report()
+        """Translate a path or binary stream into a path or stream (standard output).
+
+        A document, known by its ending or by `format`, keeps its format. Anything else goes line by line.
+        `report` gets each segment's `Review` as JSON Lines, and `n_best` writes lists of that length.
+        """
+        job = FileJob(self, file, encoding, format, n_best, options)
+        job.run(output, report, overwrite, progress)
 
     def n_best(
         self,
@@ -149,44 +149,15 @@ class Translator:
         batch_size: int | None = None,
         log_probs: bool = True,
         language_tag: str | None = None,
-        **settings: Any,
+        **options: Any,
     ) -> list[list[Translation]]:
-        """The `n` best translations of each text as it is, best first. A blank text is its only translation.
+        """The `n` best translations of each text, best first. A text without words is its only translation.
 
         Each token's log-probability takes a further pass of the model, which `log_probs=False` saves.
         """
-        _require_positive(n=n)
-        if n > MAX_BEAMS:
-            raise UserError(f"n cannot be {n}: give at most {MAX_BEAMS}.")
-        width = num_beams or self.engine.settings["num_beams"] or 1
-        if n > width and not settings.get("do_sample"):  # widening it here could change the best one
-            raise UserError(f"A beam of {width} cannot give {n} translations: pass num_beams={n} or more.")
-        texts = _as_list(texts)
-        parts, sources = self._segmenter.segment(texts, False, language_tag=language_tag, may_divide=False)
-        settings |= {"num_return_sequences": n}
-        results, _ = self._search(
-            sources, num_beams, batch_size, settings, with_scores=log_probs or width == 1
-        )
-
-        candidates = [hypothesis.tokens for result in results for hypothesis in result]
-        repeated = [source for source, result in zip(sources, results, strict=True) for _ in result]
-        outputs = iter(self._decode(candidates))
-        scored = iter(self.engine.score(repeated, candidates) if log_probs and sources else ())
-
-        def describe(hypothesis: Hypothesis, source: list[int], part: Segments) -> Translation:
-            values: list[float] = next(scored, [])
-            score = hypothesis.score
-            score = sum(values) if values and math.isnan(score) else score  # as after sampling
-            return Translation(part.join([next(outputs)]), score, hypothesis.tokens, values, source)
-
-        searched, answers = zip(sources, results, strict=True), []
-        for text, part in zip(texts, parts, strict=True):
-            if part.texts:
-                source, hypotheses = next(searched)
-                answers.append([describe(hypothesis, source, part) for hypothesis in hypotheses])
-            else:
-                answers.append([Translation(text, 0.0, [], [], [])])
-        return answers
+        options |= {"num_beams": num_beams, "batch_size": batch_size, "language_tag": language_tag}
+        translating = self._translating({"split_sentences": False} | options, n)
+        return alternatives(self.engine, translating.texts(_as_list(texts)), log_probs)
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str], language_tag: str | None = None
@@ -206,77 +177,20 @@ class Translator:
             )
         return self.engine.score(source_ids, target_ids) if source_ids else []
 
-    def _translate(
-        self,
-        texts: list[str],
-        first_number: int,
-        found: doubts.Doubts,
-        num_beams: int | None = None,
-        batch_size: int | None = None,
-        split_sentences: bool = True,
-        language_tag: str | None = None,
-        **settings: Any,
-    ) -> list[str]:
+    def _translating(self, options: dict[str, Any], alternatives: int | None = None) -> Translating:
+        settings = {name: value for name, value in options.items() if name not in OWN_OPTIONS}
+        if settings.get("num_beams") is None:
+            settings.pop("num_beams", None)
         if settings.setdefault("num_return_sequences", 1) != 1:
             raise UserError("translate gives one translation of each text: call n_best for several.")
-        parts, sources = self._segmenter.segment(texts, split_sentences, first_number, language_tag)
-        results, best = self._search(sources, num_beams, batch_size, settings)
-        numbers = [number for number, part in enumerate(parts, first_number) for _ in part.texts]
-        unknown, has_own_limit = self._codec.unknown_token, not LENGTH_LIMITS.isdisjoint(settings)
-        is_cut = self._cut_test()
-        for number, source, (hypothesis, *_) in zip(numbers, sources, results, strict=True):
-            if parts[number - first_number].is_divided:
-                found.note(doubts.DIVIDED, number)
-            if unknown is not None and unknown in source:
-                found.note(doubts.UNKNOWN_IN_SOURCE, number)
-            if unknown is not None and unknown in hypothesis.tokens:
-                found.note(doubts.UNKNOWN_IN_TRANSLATION, number)
-            if not has_own_limit and is_cut(source, hypothesis.tokens):
-                found.note(doubts.CUT, number)
-        outputs = iter(best)
-        # Where settings leave no room for a single word, the source is better than a hole.
-        return [part.join([next(outputs) or source for source in part.texts]) for part in parts]
-
-    def _cut_test(self) -> Callable[[list[int], list[int]], bool]:
-        """Tells whether a source's translation ran into the checkpoint's length limit."""
-        stored, ending = self.engine.settings, [self.engine.facts.eos_token_id]
-        if stored["forced_eos_token_id"] is None:
-            return lambda _, tokens: tokens[-1:] != ending
-        # As in OPUS-MT, where even a cut one has an end token.
-        options = to_search_options(merge_settings(stored, {}, {})[0], self.engine.facts)
-        return lambda source, tokens: len(tokens) >= options.limit(len(source))
-
-    def _search(
-        self,
-        sources: list[list[int]],
-        num_beams: int | None,
-        batch_size: int | None,
-        settings: dict[str, Any],
-        with_scores: bool = False,
-    ) -> tuple[list[list[Hypothesis]], list[str]]:
-        """Each source's hypotheses, and the text of its best one."""
-        _require_positive(num_beams=num_beams, batch_size=batch_size)
-        if num_beams is not None:
-            if num_beams > MAX_BEAMS:
-                raise UserError(f"num_beams cannot be {num_beams}: give at most {MAX_BEAMS}.")
-            settings["num_beams"] = num_beams
-        results = self.engine.search(sources, settings, batch_size, with_scores) if sources else []
-        best = self._decode([hypotheses[0].tokens for hypotheses in results])
-
-        # Forbidding blanks from the start would change other sentences' beams, so only these go again.
-        if blank := [index for index, text in enumerate(best) if not text.strip()]:
-            banned = settings.get("begin_suppress_tokens", self.engine.settings["begin_suppress_tokens"])
-            settings = settings | {"begin_suppress_tokens": [*(banned or ()), *self._codec.blank_tokens]}
-            retried = self.engine.search(
-                [sources[index] for index in blank], settings, batch_size, with_scores
-            )
-            for index, hypotheses in zip(blank, retried, strict=True):
-                results[index], best[index] = hypotheses, self._decode([hypotheses[0].tokens])[0].strip()
-        return results, best
-
-    def _decode(self, rows: list[list[int]]) -> list[str]:
-        # Many readers would take a carriage return for the end of a line.
-        return [text.replace("\r", " ") for text in self._codec.decode(rows)]
+        own = {name: options[name] for name in options.keys() & OWN_OPTIONS - {"batch_size"}}
+        if own.get("raw") and (own.get("glossary") is not None or own.get("memory") is not None):
+            raise UserError("A raw translation is the model's own: leave out the glossary and the memory.")
+        for name, build in (("glossary", Glossary), ("memory", as_memory)):
+            own[name] = self._tables.get(own.get(name), build, name)  # type: ignore[arg-type]
+        return Translating(
+            self.engine, self._segmenter, Reading(**own), settings, options.get("batch_size"), alternatives
+        )
 
 
 class LiveTranslator(Translator):
@@ -308,25 +222,3 @@ def _not_one_text(texts: Iterable[str]) -> Iterable[str]:
 
 def _as_list(texts: Iterable[str]) -> list[str]:
     return list(_not_one_text(texts))
-
-
-def _require_positive(**values: int | None) -> None:
-    for name, value in values.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise UserError(f"{name} cannot be {value!r}: give a whole number from 1 up.")
-
-
-@contextmanager
-def _progress_bar(
-    progress: bool | None, total: int | None, unit: str = " lines"
-) -> Iterator[Callable[[int], Any]]:
-    """Gives a function to call with the amount done. By default, only a terminal shows the bar."""
-    if not (
-        sys.stderr and sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
-    ):
-        yield lambda done: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc="Translating", total=total, unit=unit, unit_scale=True) as bar:
-        yield lambda done: bar.update(done - bar.n)

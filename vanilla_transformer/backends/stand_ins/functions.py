@@ -78,7 +78,7 @@ class AddNormPasses:
         rows, width = gradient.shape
         gradients = [empty(rows, width), empty(rows, width), empty(width), empty(width)]
         (part_sums,) = scratch(available_threads() * 2 * width * WORD_BYTES)
-        arrays = row_passes.AddNormGradientAddresses(*addresses(gradient, *kept, *gradients), part_sums)
+        arrays = row_passes.AddNormGradientAddresses(*(*addresses(gradient, *kept, *gradients), part_sums))
         launch(row_passes.add_norm_backward, rows, width, self.mask, arrays)
         return gradients
 

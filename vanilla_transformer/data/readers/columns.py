@@ -15,6 +15,7 @@ SAMPLE_ROWS = 500
 LISTED_COLUMNS = 50
 MAX_COLUMNS = 16_384  # as in Excel
 ROLE_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("msgid", "msgstr")]
+ROLE_NAMES += [("sourceString", "targetString")]
 # Words that a header puts around a language's name: "text_en", "German sentence", "translation.de".
 FILLER = re.compile(
     r"(?<![^\W_])(text|sentences?|segment|translations?|source|target|src|tgt)(?![^\W_])|句子|文本|原文|译文",
@@ -32,6 +33,7 @@ class CorpusQuery:
     target: str | None
     encoding: str | None = None
     split: str | None = None
+    holds_terms: bool = False  # single words look like labels, and do not show their language
     notes: list[str] = field(default_factory=list, repr=False)  # what readers have to tell the user
 
     @property
@@ -122,7 +124,7 @@ def column_languages(column: int, sample: Sequence[Sequence[str]], query: Corpus
 
 def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], query: CorpusQuery) -> tuple[int, int]:
     """Order two columns that name no language: as they come, unless their text shows the opposite."""
-    if not query.source and not query.target:
+    if query.holds_terms or (not query.source and not query.target):
         return columns
     first, second = (column_languages(column, sample, query) for column in columns)
     as_given, swapped = first[0] + second[1], first[1] + second[0]

@@ -73,7 +73,11 @@ def read_lines(
 def declared_encoding(file: CorpusFile, declaration: re.Pattern[bytes]) -> str | None:
     """The code page that a file names near its start. Unicode needs no declaration, as its bytes show it."""
     with open_bytes(file) as stream:
-        found = declaration.search(stream.read(BLOCK_BYTES))
+        return declared_in(stream.read(BLOCK_BYTES), declaration)
+
+
+def declared_in(start: bytes, declaration: re.Pattern[bytes]) -> str | None:
+    found = declaration.search(start)
     try:
         name = codecs.lookup(found[1].decode()).name if found else "ascii"
     except LookupError:  # such as a template's "CHARSET"

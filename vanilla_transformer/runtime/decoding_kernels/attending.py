@@ -69,6 +69,15 @@ def attend(
     _weighted_sums(Matrix(scores, stride), Matrix(values, heads * d_v), slots, count, d_v, out)
 
 
+@routine
+def keep_weights(scores: Pointer, heads: int, count: int, out: Matrix) -> None:
+    """Each head's weights, from what `attend` has left in its scratch."""
+    stride = scores_size(count)
+    for head in range(heads):
+        for j in range(count):
+            out.values[head * out.stride + j] = scores[head * stride + j] * scores[(head + 1) * stride - 1]
+
+
 @inline
 def _fetch(row: Pointer, width: int) -> None:
     """Slots lie apart, so the processor does not foresee the reads."""

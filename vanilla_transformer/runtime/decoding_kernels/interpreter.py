@@ -2,7 +2,7 @@
 
 from numba import int64
 
-from vanilla_transformer.runtime.decoding_kernels.attending import attend
+from vanilla_transformer.runtime.decoding_kernels.attending import attend, keep_weights
 from vanilla_transformer.runtime.decoding_kernels.elementwise import activate, combine
 from vanilla_transformer.runtime.decoding_kernels.next_tokens import choose, screen
 from vanilla_transformer.runtime.decoding_kernels.operands import look_up, pack_row
@@ -12,6 +12,7 @@ from vanilla_transformer.runtime.records import (
     COUNTER_SPACING,
     POSITION,
     SLOT,
+    SOURCE_LIST,
     STATE_SIZE,
     TOKEN,
     Instruction,
@@ -20,7 +21,7 @@ from vanilla_transformer.runtime.records import (
 )
 from vanilla_transformer.runtime.simd.compiling import inline, routine
 from vanilla_transformer.runtime.simd.floats import float_of_bits
-from vanilla_transformer.runtime.simd.pointers import floats_at, int32s_at, int64s_at, record_reader
+from vanilla_transformer.runtime.simd.pointers import Matrix, floats_at, int32s_at, int64s_at, record_reader
 from vanilla_transformer.runtime.simd.rows import copy, normalize
 from vanilla_transformer.runtime.simd.sharing import (
     compare_and_swap,
@@ -123,6 +124,9 @@ def _execute(instruction: Instruction, job: Job, part: int) -> None:
                 scores,
                 out,
             )
+            if job.maps and instruction.option == SOURCE_LIST:
+                maps = floats_at(job.maps) + (row * job.map_count + instruction.first_map) * job.map_width
+                keep_weights(scores, heads, count, Matrix(maps, job.map_width))
         elif opcode == Opcode.TOKENS:
             look_up(kind, first_address, (depth, width), int64(state[TOKEN]), out)
         elif opcode == Opcode.POSITIONS:

@@ -1,7 +1,7 @@
 """The steps of a search that Python leads, and scoring, on the kernels."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from vanilla_transformer.runtime.records import (
     TOKEN,
     Ban,
     Command,
+    Instruction,
+    Opcode,
     Wanted,
 )
 
@@ -95,8 +97,29 @@ class KernelSteps:
         return self._choose(Wanted.SAMPLE, 1, banned, banned_in_row, sampling)
 
     def score(self, start_token: int, targets: Sentences) -> list[list[float]]:
-        """All of a target's tokens go through the decoder together, as in training."""
-        states, starts, lengths = self._token_states(targets, TARGET)
+        scores: list[float] = []
+        for rows, most_keys in self._forced_rows(start_token, targets):
+            self._run(self.workspace.decoder, slice(None), rows, most_keys, 1, wanted=Wanted.LOG_PROB)
+            scores += self.workspace.buffers["log_probs"].array[: len(rows)].tolist()
+        waiting = iter(scores)
+        return [list(itertools.islice(waiting, len(target))) for target in targets]
+
+    def source_attention(self, start_token: int, targets: Sentences) -> list[np.ndarray]:
+        maps = np.zeros((sum(map(len, targets)), self.code.map_count, self.longest_source), np.float32)
+        opcodes, done = self.code.decoder[:, Instruction._fields.index("opcode")], 0
+        needed = slice(int(np.flatnonzero(opcodes == Opcode.ATTEND).max(initial=0)) + 1)  # no logits
+        for rows, most_keys in self._forced_rows(start_token, targets):
+            self._run(self.workspace.decoder, needed, rows, most_keys, 1, maps=maps[done:])
+            done += len(rows)
+        each = np.split(maps, np.cumsum([len(target) for target in targets[:-1]], dtype=int))
+        lengths = self.states[:, SOURCE_COUNT]
+        return [own[:, :, :length].transpose(1, 0, 2) for own, length in zip(each, lengths, strict=True)]
+
+    def _forced_rows(self, start_token: int, targets: Sentences) -> Iterator[tuple[np.ndarray, int]]:
+        """All of a target's tokens go through the decoder together, as in training. They need one thread,
+        as rows read each other's new slots within a phase. Gives some states, and the most keys of any.
+        """
+        states, _, lengths = self._token_states(targets, TARGET)
         check_range(states[:, TOKEN], self.code.logits.width, "token id")
         check_range(np.array([start_token]), self.code.vocab_sizes[TARGET], "token id")
         states[:, GIVEN] = states[:, TOKEN]
@@ -109,16 +132,8 @@ class KernelSteps:
         workspace.filled("lists", np.arange(max(len(states), len(self.source_slots))))
         workspace.reserve(Lifetime.STEP, min(len(states), SCORED_AT_ONCE))
         workspace.reserve(Lifetime.PAST, len(states))
-        scores: list[float] = []
         for first in range(0, len(states), SCORED_AT_ONCE):
-            rows = states[first : first + SCORED_AT_ONCE]
-            # On one thread, as rows read each other's new slots within a phase.
-            self._run(workspace.decoder, slice(None), rows, most_keys, 1, wanted=Wanted.LOG_PROB)
-            scores += workspace.buffers["log_probs"].array[: len(rows)].tolist()
-        return [
-            scores[start : start + len(target)]
-            for start, target in zip(starts.tolist(), targets, strict=True)
-        ]
+            yield states[first : first + SCORED_AT_ONCE], most_keys
 
     def _token_states(self, sentences: Sentences, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A row for each token, with slots in order. Then each sentence's first row, and its length."""

@@ -81,6 +81,7 @@ class Workspace:
         count: int = 1,
         bans: Any = (),
         sampling: Sampling | None = None,
+        maps: np.ndarray | None = None,
     ) -> Buffer:
         """With all but its first four fields. The buffer of lists must be in place. `bans` is flat."""
         scratch_size = self.code.most_heads * scores_size(most_keys) + 2 * COUNTER_SPACING
@@ -107,6 +108,9 @@ class Workspace:
             temperature=float_bits(temperature),
             top_k=min(top_k, self.code.logits.width),
             top_p=float_bits(top_p),
+            maps=0 if maps is None else maps.ctypes.data,
+            map_count=self.code.map_count,
+            map_width=0 if maps is None else maps.shape[2],
         )
         self.filled("job", job, np.int64)
         return self.buffers["job"]

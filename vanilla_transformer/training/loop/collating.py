@@ -1,5 +1,6 @@
 """The batches that the model trains on."""
 
+import random
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,34 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from vanilla_transformer.model.loss import IGNORED
+from vanilla_transformer.training.loop.variations import Variations
 
 
 class PaddedPairs(torch.utils.data.Dataset):
     """An encoded corpus that a DataLoader reads a whole batch at a time, straight from Arrow."""
 
-    def __init__(self, encoded: Dataset, pad_token_id: int) -> None:
+    def __init__(
+        self, encoded: Dataset, pad_token_id: int, variations: Variations | None = None, seed: int = 0
+    ) -> None:
         self.encoded = encoded.with_format("arrow")
-        self.pad_token_id = pad_token_id
+        self.pad_token_id, self.variations, self.seed = pad_token_id, variations, seed
 
     def __len__(self) -> int:
         return len(self.encoded)
 
+    def unvaried(self) -> "PaddedPairs":
+        return PaddedPairs(self.encoded, self.pad_token_id)
+
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
         table = self.encoded[indices]
-        input_ids, attention_mask = _pad(table["input_ids"], self.pad_token_id)
-        labels, _ = _pad(table["labels"], IGNORED)
+        sources, targets = table["input_ids"], table["labels"]
+        if self.variations:
+            chance = random.Random(repr((self.seed, indices)))  # each epoch has new batches
+            pairs = zip(sources.to_pylist(), targets.to_pylist(), strict=True)
+            varied = [self.variations(source, target, chance) for source, target in pairs]
+            sources, targets = map(pa.array, zip(*varied, strict=True))
+        input_ids, attention_mask = _pad(sources, self.pad_token_id)
+        labels, _ = _pad(targets, IGNORED)
         return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
 
 
@@ -49,7 +62,7 @@ def both_ways(batch: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     }
 
 
-def _pad(sentences: pa.ChunkedArray, filler: int) -> tuple[Tensor, Tensor]:
+def _pad(sentences: pa.Array | pa.ChunkedArray, filler: int) -> tuple[Tensor, Tensor]:
     lengths = pc.list_value_length(sentences).to_numpy()
     real = np.arange(lengths.max()) < lengths[:, None]  # [batch, length]
     ids = np.full(real.shape, filler, np.int64)

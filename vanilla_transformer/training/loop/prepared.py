@@ -17,6 +17,7 @@ from vanilla_transformer.training.loop import imported
 from vanilla_transformer.training.loop.building import Start, load_start, rebuild
 from vanilla_transformer.training.loop.collating import PaddedPairs
 from vanilla_transformer.training.loop.validation import Validation
+from vanilla_transformer.training.loop.variations import Variations
 from vanilla_transformer.training.plan import recipes
 from vanilla_transformer.training.plan.arguments import planned_options
 from vanilla_transformer.training.plan.machine import Machine
@@ -24,6 +25,9 @@ from vanilla_transformer.training.plan.request import Request
 from vanilla_transformer.training.plan.splits import Splits
 from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results.resuming import RunState
+from vanilla_transformer.translation.codec import make_codec
+
+LEXICON_PAIRS = 10_000
 
 
 @dataclass
@@ -108,6 +112,7 @@ def prepare(
             "both_ways_share needs one vocabulary for both languages, and a start token that is not the "
             "end token: leave it at 0."
         )
+    variations = _variations(state.plan, encoded, tokenizer, max_tokens)
     validation.shrink_to(state.plan.validation_tokens)
     overlap = count_overlap(pairs, validation_pairs)
     _report_validation(len(validation), len(validation_pairs), overlap)
@@ -116,7 +121,7 @@ def prepare(
     return Prepared(
         model=_build_model(request, config, state.plan, start[0] if start else None),
         tokenizer=tokenizer,
-        pairs=PaddedPairs(encoded, config.pad_token_id),
+        pairs=PaddedPairs(encoded, config.pad_token_id, variations, arguments.seed),
         sampler=sampler,
         validation=validation,
         state=state,
@@ -140,6 +145,19 @@ def _new_config_and_tokenizer(
     changes = ", ".join(f"{name}={value}" for name, value in request.config_settings.items())
     say(f"Preset: {preset}" + (f", with {changes}" if changes else ""))
     return request.new_config(preset, len(tokenizer)), tokenizer
+
+
+def _variations(
+    plan: recipes.Plan, encoded: Dataset, tokenizer: PreTrainedTokenizerBase, max_tokens: int
+) -> Variations | None:
+    if not (names := [name for name in recipes.VARIATIONS if getattr(plan, name)]):
+        return None
+    if not tokenizer.is_fast:
+        raise UserError(f"{names[0]} needs a tokenizer that train has made: leave it at 0.")
+    rows = np.random.default_rng(0).permutation(len(encoded))[:LEXICON_PAIRS]
+    sample = encoded[rows.tolist()]
+    pairs = list(zip(sample["input_ids"], sample["labels"], strict=True))
+    return Variations(plan, make_codec(tokenizer), pairs, max_tokens)
 
 
 def _build_model(

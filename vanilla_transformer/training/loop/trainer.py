@@ -87,7 +87,7 @@ class TranslationTrainer(Seq2SeqTrainer):
             "steps": self.state.global_step,
             "epochs": self.state.global_step / self.run.steps_per_epoch,
         }
-        learning = measure_learning(self.model, self.run.pairs)
+        learning = measure_learning(self.model, self.run.pairs.unvaried())
         return position | {"ending": ending, "weights": weights, "scores": scores, "learning": learning}
 
     def _ending(self) -> str:

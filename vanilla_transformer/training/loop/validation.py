@@ -70,7 +70,7 @@ class Validation:
             [pair["source"] for pair in own],
             num_beams=num_beams,
             batch_size=batch_size,
-            split_sentences=False,
+            raw=True,
             report_cut=False,  # early in training, most translations never end
         )
         references = [pair["target"] for pair in own]

@@ -13,7 +13,7 @@ from transformers import Seq2SeqTrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks, is_tensorboard_available
 
 from vanilla_transformer.errors import UserError, one_line
-from vanilla_transformer.training.plan.recipes import CHOICES, PLAN_FIELDS, Plan
+from vanilla_transformer.training.plan.recipes import CHOICES, PLAN_FIELDS, VARIATIONS, Plan
 from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT
 
 TRAINER_FIELDS = frozenset(field.name for field in fields(Seq2SeqTrainingArguments) if field.init)
@@ -51,7 +51,7 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "a number above 0, up to 1": (lambda value: 0 < value <= 1, "decay_share warmup_share"),
     "a number from 0 to below 1": (
         lambda value: 0 <= value < 1,
-        "dropout label_smoothing both_ways_share adam_beta1 adam_beta2",
+        "dropout label_smoothing both_ways_share adam_beta1 adam_beta2 " + " ".join(VARIATIONS),
     ),
     "a number from 0 up": (
         lambda value: value >= 0,

@@ -21,6 +21,15 @@ MAX_VALIDATION_PAIRS = 3000
 MUON_SHARE = 0.05  # of a step's arithmetic
 UNTIMED_MINUTES = 12 * 60  # a run with no limit is planned to take no longer than this
 
+VARIATIONS = {
+    "upper_case_share": 0.07,
+    "title_case_share": 0.05,
+    "no_stop_share": 0.2,
+    "noise_share": 0.005,
+    "name_share": 0.15,
+    "term_share": 0.02,
+}
+
 # The default recipe's presets, largest first: the pairs that each needs, and its largest vocabulary.
 SIZES = {"base": (1_000_000, 32_000), "small": (100_000, 16_000), "tiny": (0, 10_000)}
 
@@ -51,6 +60,13 @@ class Plan:
     dropout: float
     label_smoothing: float
     both_ways_share: float = 0.0  # the first share of the run also translates from target to source
+    # The shares of the pairs that loop/variations.py changes.
+    upper_case_share: float = 0.0
+    title_case_share: float = 0.0
+    no_stop_share: float = 0.0
+    noise_share: float = 0.0
+    name_share: float = 0.0
+    term_share: float = 0.0
     precision: str  # of the matrix products; the weights stay in fp32
 
     batch_tokens: int  # on each side, on one device
@@ -220,7 +236,7 @@ def _default(
             dropout=work.config.dropout,
             both_ways_share=0.0,
         )
-    return plan
+    return replace(plan, **VARIATIONS)  # type: ignore[arg-type]
 
 
 def _muon_block_rows(work: Workload, step_tokens: float) -> int:

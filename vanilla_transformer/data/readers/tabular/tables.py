@@ -141,7 +141,9 @@ def _choose(
         return choose_columns(header, sample, query)
 
     all_labels = all(re.fullmatch(r"\w*(\W\w+)?", cell.strip()) for cell in shown)
-    if (expect_header and all_labels) or not all(map(parse_language, names)):
+    if (expect_header and all_labels and not (query.holds_terms and width == 2)) or not all(
+        map(parse_language, names)
+    ):
         raise query.unclear(shown, BY_NUMBER)
     texts = [column for column in range(width) if _holds_text(column, sample)]
     if width == 2 and not ATTRIBUTION.match(shown[-1]):
