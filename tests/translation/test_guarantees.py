@@ -23,9 +23,11 @@ def translated(text, function=word_for_word, languages=("en", "de"), **options):
 
 @pytest.mark.parametrize(
     "item",
-    "%s %d %-5.2f %lld %1$s %(name)s %@ %1 %NAME %NAME% $1 $NAME $(ARG1) $object$ ${user.name} {} {0} {name!r:>10} "
+    "%s %d %-5.2f %lld %1$s %(name)s %@ %1 %NAME %NAME% $1 $NAME $(ARG1) $object$ "
+    "${user.name} {} {0} {name!r:>10} --dry-run --color=WHEN README.md my_dog.tar.gz "
     "{{count}} %{n} %d/%d <x1/> <name> &amp; &#8230; caf&eacute; `a*b` <code>x=1</code> H<sub>2</sub>O "
     "https://example.com/a_(b)?id=42&x=%20y www.example.org example.com/dogs info@example.com /usr/bin/env "
+    "%<PRIu64> %2$*1$d %1$#@dogs@ $t(dog) @:dog.name http://a.b/<x1/> <x1/>/<x2/> "
     r"C:\new\table.txt".split(),
 )
 def test_a_placeholder_takes_its_place_though_the_model_drops_it(item):
@@ -61,6 +63,8 @@ def test_prose_is_not_taken_for_markup(text):
         ("  - [x] A dog runs.", "  - [x] Ein Hund rennt."),
         ("2) A dog\t12\t# A man", "2) Ein Hund\t12\t# Ein Mann"),
         ('"A dog runs. A man sits." (A dog)', '"Ein Hund rennt. Ein Mann sitzt." (Ein Hund)'),
+        ("-A dog runs.", "-Ein Hund rennt."),
+        ("A <c.red>dog</c> runs.", "Ein <c.red>Hund</c> rennt."),
         ("A dog runs?", "Ein Hund rennt?"),
         ("A DOG RUNS ON THE STREET, %d", "EIN HUND RENNT AUF DEM STRAẞE %d"),
         ("A Dog Runs On The Beach.", "Ein Hund rennt auf dem Strand."),
@@ -86,6 +90,7 @@ def test_tags_follow_their_words_and_unnamed_placeholders_keep_their_order():
         translated("A <b>dog</b> sees <i>the man</i>.", backwards) == "<i>Mann dem</i> sieht <b>Hund</b> Ein."
     )
     assert translated("{a} sees {b}.", backwards) == "{b} sieht {a}."
+    assert translated("{% if a %} dog {% endif %}", backwards) == "{% if a %} Hund {% endif %}"
     (review,) = scripted(backwards).review(["%s sees %d."])
     assert (review.translation, review.flags) == ("%s sieht %d.", ["reordered"])
 
@@ -96,6 +101,11 @@ def test_what_the_model_invents_or_doubles_goes():
         == "Ein Hund rennt/."
     )
     assert translated("%s runs.", lambda _: "X rennt X.") == "%s rennt."
+    assert translated("%s runs.", lambda _: "X rennt 100%.") == "%s rennt 100%%."
+
+
+def test_unclosed_choices_take_no_quadratic_time():
+    assert find_protected("{n, plural, {" * 20_000) == []
 
 
 @pytest.mark.parametrize("text", ["می‌خواهم بروم", "क्‍ष राम", "ภาษา\u200bไทย"])
@@ -112,6 +122,7 @@ def test_scripts_that_need_their_joiners_keep_them(text):
         ("It has 1,000 dogs.", "en fr", "Il a 1 000 chiens."),
         ("It costs 3.75 now.", "en de", "Es kostet 3,75."),
         ("3 dogs and a 5-year-old", "en de", "Drei Hunde und ein Fünfjähriger"),
+        ("A man has -5.", "en de", "Ein Mann hat minus 5."),
         ("the 2nd dog", "en de", "der zweite Hund"),
         ("At 3 pm on 2001-01-25.", "en de", "Um 15 Uhr am 25. Januar 2001."),
         ("At 12:30 now.", "en de", "Um 12.30 Uhr."),
@@ -134,6 +145,8 @@ def test_a_number_may_follow_the_language(source, languages, written):
         ("A man holds 3 balloons.", "en de", "Ein Mann hält dreizehn Ballons.", "Ein Mann hält 3 Ballons."),
         ("A man holds 1.5 balloons.", "en de", "Ein Mann hält 15 Ballons.", "Ein Mann hält 1.5 Ballons."),
         ("3 billion dogs run.", "en de", "3 Billionen Hunde rennen.", "3.000.000.000 Hunde rennen."),
+        ("1,234.5万人。", "ja en", "1,234.5 people.", "12,345,000 people."),
+        ("A man holds -25 balloons.", "en de", "Ein Mann hält 25 Ballons.", "Ein Mann hält -25 Ballons."),
         ("3万人。", "ja en", "3 people.", "30,000 people."),
     ],
 )
@@ -177,7 +190,7 @@ def test_wrapped_lines_are_joined_on_request(monkeypatch):
         assert [json.loads(line)["line"] for line in report.getvalue().splitlines()] == [1, 3, 4, 6]
 
 
-GLOSSARY = {"dog": "Köter", "red dog": "Fuchs", "Beach": "Küste", "bench": "bench"}
+GLOSSARY = {"dog": "Köter", "red dog": "Fuchs", "Beach": "Küste", "bench": "bench", "man's": "Herrchens"}
 
 
 @pytest.mark.parametrize(
@@ -185,6 +198,7 @@ GLOSSARY = {"dog": "Köter", "red dog": "Fuchs", "Beach": "Küste", "bench": "be
     [
         ("A dog sees a red dog.", "Ein Köter sieht ein Fuchs."),
         ("A <b>dog</b> runs on the beach.", "Ein <b>Köter</b> rennt auf dem Strand."),
+        ("A man’s dog.", "Ein Herrchens Köter."),
         ("The dogs run on a bench.", "Der Hunde rennen auf ein bench."),
         ("A DOG RUNS ON THE BEACH.", "EIN KÖTER RENNT AUF DEM KÜSTE."),
     ],

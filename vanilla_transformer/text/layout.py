@@ -12,7 +12,8 @@ Place = tuple[int, int]
 
 MARKER = re.compile(
     r"\s*(?:(?:[-*+–—]|>+|#{1,6}|\(?\d{1,3}[.)]|\d{1,3}(?:\.\d{1,3})+\.|\d{1,3}(?:\.\d{1,3}){2,}"
-    r"|\(?(?:[a-zA-Z]|[ivx]{2,4})\)|\[[ xX]\])\s+|[•‣◦⁃∙·・※♪\u2190-\u21ff\u2460-\u2473\u25a0-\u25ff]\s*)+"
+    r"|\(?(?:[a-zA-Z]|[ivx]{2,4})\)|\[[ xX]\])\s+|[•‣◦⁃∙·・※♪\u2190-\u21ff\u2460-\u2473\u25a0-\u25ff]\s*"
+    r"|[-–—](?=[^\W\d_a-z]))+"  # the last is a speaker's dash
 )
 TRAILING_MARKER = re.compile(r"(?<=\s)(?:#{1,6}|♪)$")
 CELL = re.compile(r"[^\t]+")

@@ -11,7 +11,7 @@ HAN_SCALES = {"百": 100, "千": 10**3, "천": 10**3} | dict.fromkeys("万萬만
 HAN_SCALES |= dict.fromkeys("億亿억", 10**8) | {"兆": 10**12}
 HAN = "".join(HAN_SCALES)
 NUMERAL = re.compile(
-    rf"(?:\d+(?:[.,]\d+)?[{HAN}]+)+(?:\d+(?![\d.,]))?"
+    rf"(?:\d+(?:,\d+)*(?:\.\d+)?[{HAN}]+)+(?:\d+(?![\d.,]))?"
     r"|\d+(?:[-/]\d+){2,}"  # a date or a telephone number
     r"|\d{1,3}(?:[ '’\xa0\u202f\u2009]\d{3}(?!\d))+(?:[.,]\d+)?"
     r"|\d+(?:[.,:٫٬]\d+)*"
@@ -53,7 +53,7 @@ def _numeral(text: str, found: re.Match[str], language: str | None) -> Numeral:
     is_loose = bool(re.search(r"[-/: ]|,.*,|^\d\d?\.\d\d?\.\d{4}$|^\d{4}\.\d\d?\.\d\d?$", written))
     if len(written) > LONGEST_VALUE or re.fullmatch(r"0\d\d+", written):
         pass
-    elif written[-1] in HAN or re.search(f"[{HAN}]", written):
+    elif re.search(f"[{HAN}]", written):
         value = _han_value(written)
         values.add(Decimal(int(value)) if value == int(value) else value)
     elif len(groups) == 1:

@@ -40,13 +40,23 @@ ATTRIBUTES = r"""(?:\s+[^\s<>"'=/]+(?:\s*=\s*(?:"[^"]{0,100000}"|'[^']{0,2000}'|
 IN_ADDRESS = r"[^\s<>\"“”„«»`()\[\]\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Hangul}"
 LETTER = rf"[[\p{{L}}\p{{M}}]--[{UNSPACED}]]"
-PRINTF = r"[-+#0']*(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:hh|ll|[hlLjzt])?[diouxXeEfFgGaAcspr@]"
+WIDTH = r"(?:\d+|\*(?:\d\$)?)"
+PRINTF = (
+    rf"(?:#@\w+@|[-+#0']*{WIDTH}?(?:\.{WIDTH})?"
+    r"(?:(?:hh|ll|[hlLjzt])?[diouxXeEfFgGaAcspr@]|<PRI\w{2,12}>))"
+)
+# Text with braces up to eight deep. Without a limit, unclosed ones would take quadratic time.
+NESTED = r"(?:[^{}]++|\{" * 8 + r"[^{}]*+" + r"\})*+" * 8
 PICTURE = (
     r"(?:[\p{Extended_Pictographic}--[©®™‼⁉↔-↪▶◀▪▫]]|\p{Extended_Pictographic}(?=\ufe0f))"
     r"[\ufe0e\ufe0f\p{Emoji_Modifier}\U000e0020-\U000e007f]*"
 )
 ACCENTED = r"&[A-Za-z](?:uml|acute|grave|circ|tilde|ring|cedil|slash|zlig);"
 DOMAINS = "com|org|net|edu|gov|io|info|de|fr|uk|cn|jp|ru|eu"
+FILE_ENDINGS = (
+    "cfg|conf|csv|dll|docx?|exe|gif|gz|html?|ini|jpe?g|js|jsonl?|log|md|od[pst]|pdf|png|pptx?|py|sh|svg"
+    "|toml|tsv|txt|xlsx?|xml|ya?ml|zip"
+)
 PATTERNS = {  # of two that start at one place, the first counts
     "comment": r"<!--.{0,10000}?-->|\{\\[^{}]{1,200}\}|<\d[\d:.]{5,12}>",  # the last two occur in subtitles
     "verbatim": rf"<(?P<outer>(?i:{'|'.join(VERBATIM_TAGS)})|[\w:]++(?=[^<>]{{0,500}}"
@@ -66,19 +76,21 @@ PATTERNS = {  # of two that start at one place, the first counts
     rf"|(?<![A-Za-z\d.-])(?=(?:[a-z\d-]{{2,63}}\.){{1,5}}(?:{DOMAINS})(?![A-Za-z\d]))"
     r"|(?<![A-Za-z\d])[A-Z]:\\|(?<![^\s(\"'])(?=[~.]?/[\w.-]+/\w))"
     rf"(?:{IN_ADDRESS}|\({IN_ADDRESS}{{0,200}}\)|\[{IN_ADDRESS}{{0,200}}\])+(?<![.,;:!?'’*])",
+    "file": rf"(?<![A-Za-z\d_.-])[A-Za-z\d_][A-Za-z\d_.-]{{0,100}}\.(?:{FILE_ENDINGS})(?![A-Za-z\d_])",
+    "option": r"(?<![^\s(\[\"'“‘|])--[a-z][a-z\d]++(?:-[a-z\d]+)*(?:=[A-Za-z\d_]+)?",
     "escaped": r"&lt;[^\s&<>]{1,60}&gt;",
     "entity": rf"(?<!{LETTER}){LETTER}{{0,30}}+{ACCENTED}(?:{LETTER}|{ACCENTED})*"
     r"|&(?:[A-Za-z][A-Za-z\d]{1,30}|#\d{1,7}|#[xX][\da-fA-F]{1,6});",
-    "choice": r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,"
-    r"(?:[^{}]++|(?P<braces>\{(?:[^{}]++|(?&braces))*\}))++\}",
-    "template": r"\{\{\{?[^{}]{0,200}\}?\}\}|\{%.{1,200}?%\}|<%.{1,200}?%>",
+    "choice": rf"\{{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,{NESTED}\}}",
+    "template": r"\{\{(?![#/^]|else\b)\{?[^{}]{0,200}\}?\}\}"
+    r"|\$t\([^()]{1,200}\)|(?<!\w)@(?:\.\w+)?:\w+(?:\.\w+)*",  # i18next's and Vue's links to other messages
     "named": r"[$%#]?\{[\w$.\[\]@-]{1,100}(?:![rsa])?(?:\s*[:,|][^{}]{0,100})?\}"
-    rf"|%\(\w{{1,100}}\)(?:{PRINTF})?|%\d{{1,2}}\${PRINTF}|%#@\w+@|\$\(\w{{1,100}}\)|\$\[\w{{1,100}}\]"
+    rf"|%\(\w{{1,100}}\)(?:{PRINTF})?|%\d{{1,2}}\${PRINTF}|\$\(\w{{1,100}}\)|\$\[\w{{1,100}}\]"
     r"|%[A-Z][A-Z\d_]{1,60}(?![a-z])%?|%[A-Za-z_]\w{2,60}%|\$[A-Za-z_][A-Za-z\d_]{0,60}\$?"
     r"|\$\d(?![\d]|[.,]\d|\s?(?:[mb]illion|[mbk]n?)\b)\$?",
-    # Not the "%o" of "50%off".
+    # These keep their order, as a template's "if" and "endif" must too. Not the "%o" of "50%off".
     "unnamed": rf"(?<![^%]\d(?=%[A-Za-z]{{2}}))%{PRINTF}(?!(?<=\d[a-z])[a-z])"
-    r"|\{(?:![rsa])?(?::[^{}]{0,20})?\}",
+    r"|\{(?:![rsa])?(?::[^{}]{0,20})?\}|\{%.{1,200}?%\}|<%.{1,200}?%>|\{\{[^{}]{1,200}\}\}",
     "numbered": r"%L?\d{1,2}(?!\d)|%[nNmYyHMSBbT](?![A-Za-z])",
     "percent": "%%",
     "escape": r"(?:\\[nrt])+",
@@ -91,6 +103,7 @@ INVISIBLE_ENTITY = re.compile(r"&(shy|zwn?j|lrm|rlm|#173|#8203);", re.I)
 # Without one of these, a line has nothing to protect.
 HINT = re.compile(
     r"[<{`@&%$\\/©®\u203c-\u2bff\u3030\u303d\u3297\u3299\ufffc\U0001f000-\U0001faff]|\*\*|\]\(|\.[a-z]{2}"
+    r"|--[a-z]"
 )
 GLUE = re.compile(r"[-_/:.,+=|]{0,2}")  # placeholders with only this between them are one, as in %d/%d
 
@@ -132,7 +145,7 @@ def find_protected(line: str) -> list[Span]:
 def _role_and_name(match: Any) -> tuple[Role, str]:
     kind, text = match.lastgroup, match[0]
     if kind == "tag":
-        name = match["name"].lower()
+        name = match["name"].lower().partition(".")[0]  # WebVTT's <c.loud> ends with </c>
         if name in BLOCK_TAGS:
             return Role.BLOCK, name
         if name in VOID_TAGS or match["void"]:
@@ -178,6 +191,8 @@ def _settle_lone_tag(span: Span, name: str, line: str) -> bool:
 
 def _are_one_placeholder(first: Span, second: Span, line: str) -> bool:
     kinds = {"named", "unnamed", "numbered", "template", "percent"}
+    if first.role == second.role == Role.WORD:
+        kinds |= {"tag", "address"}  # a document's placeholders are tags, and may complete an address
     return {first.kind, second.kind} <= kinds and bool(GLUE.fullmatch(line, first.end, second.start))
 
 

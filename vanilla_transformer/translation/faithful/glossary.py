@@ -32,14 +32,14 @@ class Glossary:
         for source, target in pairs.items():
             source, target = (" ".join(tidied(side).split()) for side in (source, target))
             if any(map(str.isalpha, source)) and target:
-                units = UNIT.findall(source.lower())
+                units = UNIT.findall(_folded(source))
                 self.terms[" ".join(units)].append((source, target))
                 self.lengths[units[0]].add(len(units))
 
     def find(self, text: str, any_case: bool = False) -> Iterator[Term]:
         """From the left, and the longest first."""
         units, done = list(UNIT.finditer(text)), 0
-        lower = [unit[0].lower() for unit in units]
+        lower = [_folded(unit[0]) for unit in units]
         for first, unit in enumerate(units):
             for length in sorted(self.lengths.get(lower[first], ()), reverse=True) if first >= done else ():
                 last = min(first + length, len(units))
@@ -53,8 +53,12 @@ class Glossary:
                     break
 
 
+def _folded(text: str) -> str:
+    return text.lower().replace("’", "'")
+
+
 def _fits(term: str, written: str) -> bool:
-    return all(own == found or own.islower() for own, found in zip(term, written, strict=False))
+    return all(own == found or not own.isupper() for own, found in zip(term, written, strict=False))
 
 
 def _is_inside_a_word(text: str, start: int, end: int) -> bool:

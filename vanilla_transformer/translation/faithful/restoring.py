@@ -33,6 +33,8 @@ ENDS_WITH_A_STOP = re.compile(rf"[{STOPS}…][\W_]*$|[\u0e00-\u0eff]$")  # Thai 
 WIDE_MARKS = dict(zip("!?:;,", "！？：；，", strict=True))
 NARROW_MARKS = {wide: narrow for narrow, wide in WIDE_MARKS.items()} | {"、": ",", "؟": "?", "،": ","}
 MARKUP_CHARACTERS = "<>{}`"
+MINUS = re.compile(r"(?<![^\s(=])(?<!\d )[-−](?=\d)")  # not the dash of "3 -5"
+FOR_PRINTF = re.compile(r"%(?:\(\w+\)|\d+\$)?[-+#\d.]*l*[sdifu@%]")
 LONGEST_ENDING = 3  # letters that grammar may add to a term
 
 
@@ -67,6 +69,8 @@ class Restoration:
         self._keep_order_of_unnamed()
         self._remove([word for word in self.words if self._is_stray(word)])
         self._keep_numbers_apart()
+        self._keep_signs()
+        self._escape_percent_signs()
         self._mend_ending()
         if sentence.is_in_capitals:
             for word in self.words:
@@ -149,15 +153,11 @@ class Restoration:
 
     def _restore_numbers(self) -> None:
         hidden = [need.place for need in self.sentence.needs if need.is_verbatim or DIGITS.search(need.text)]
-        wanted = (
-            [
-                numeral
-                for numeral in find_numerals(self.source.text, self.languages[0])
-                if not any(start <= numeral.start < end for start, end in hidden)
-            ]
-            if DIGITS.search(self.source.text)
-            else []
-        )
+        wanted = [
+            numeral
+            for numeral in find_numerals(self.source.text, self.languages[0])
+            if not any(start <= numeral.start < end for start, end in hidden)
+        ]
         if not wanted:
             return
         free = self._free_numerals()
@@ -246,6 +246,18 @@ class Restoration:
             if following and are_two and first.text[-1].isdecimal() and following.text[0].isdecimal():
                 following.space = following.space or " "
 
+    def _keep_signs(self) -> None:
+        """Unless a word such as "minus" stands for it."""
+        for sign in MINUS.finditer(self.source.text):
+            word = next((word for word in self.words if word.source and word.source[0] == sign.end()), None)
+            if not word or not word.text[0].isdecimal():
+                continue
+            before = self.words[: self._index(word)][-1:]
+            if before and before[0].text in "-−–":
+                continue
+            if not before or self.source.shares(before, *sign.span())[0] < 0.3:
+                word.text = sign[0] + word.text
+
     def _spelled(self, numeral: Numeral, may_be_a_month: bool) -> list[Word]:
         pattern = in_words(numeral, self.languages[1], may_be_a_month)
         runs = (
@@ -295,6 +307,12 @@ class Restoration:
         is_markup = word.text in MARKUP_CHARACTERS and word.text not in self.source.text
         is_own = word.is_invented and word.text.lower() not in self.sentence.model_text.lower()
         return not word.source and (is_own or is_markup)
+
+    def _escape_percent_signs(self) -> None:
+        """printf would take one of the model's own for a placeholder."""
+        if "%" not in self.source.text and any(FOR_PRINTF.match(need.text) for need in self.sentence.needs):
+            for word in self.words:
+                word.text = "%%" if word.text == "%" else word.text
 
     def _mend_ending(self) -> None:
         """A full stop that the source lacks gives way to the source's own last mark, if it has one."""
