@@ -1,5 +1,6 @@
 """Translating a file: a document in its format, and anything else line by line as it arrives."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -60,9 +61,8 @@ class FileJob:
             if progress is None and (source.isatty() or sink.isatty()):
                 progress = False  # a bar would cut through the text
             if self.format:
-                self._document(
-                    source, sink, stack.enter_context(streams.progress_bar(progress, None, " segments"))
-                )
+                show = stack.enter_context(streams.progress_bar(progress, None, " segments"))
+                self._document(source, sink, show)
             else:
                 status = streams.file_status(source)
                 total = status and status.st_size or None
@@ -85,7 +85,7 @@ class FileJob:
 
     def _lines(self, source: Any, sink: IO[str], show: Callable[[int], Any]) -> None:
         for texts, line_counts, bytes_read in self._arriving(source):
-            sink.write("".join(line + "\n" for line in self._translate(texts, line_counts)))
+            _write(sink, self._translate(texts, line_counts))
             sink.flush()
             show(bytes_read)
 
@@ -98,9 +98,8 @@ class FileJob:
                 continue
             lines = held + lines
             found = list(paragraphs(lines))
-            held = (
-                lines[-found.pop()[1] :] if found[-1][0].strip() and found[-1][1] < LONGEST_PARAGRAPH else []
-            )
+            last, line_count = found[-1]
+            held = lines[-found.pop()[1] :] if last.strip() and line_count < LONGEST_PARAGRAPH else []
             yield [text for text, _ in found], [count for _, count in found], bytes_read
         for text, count in paragraphs(held):
             yield [text], [count], bytes_read
@@ -112,10 +111,8 @@ class FileJob:
         for number, text in zip(numbers, texts, strict=True):
             self.found.note(text.flags, number)
         if self.report:
-            for number, review in zip(
-                numbers, reviews(engine, self.translating.codec, sources, texts), strict=True
-            ):
-                self.report.write(_json_line({unit: number, **review._asdict()}) + "\n")
+            found = zip(numbers, reviews(engine, self.translating.codec, sources, texts), strict=True)
+            _write(self.report, [_json_line({unit: number, **review._asdict()}) for number, review in found])
         if not self.n_best:
             return [text.translation() for text in texts]
         lists = (
@@ -126,6 +123,11 @@ class FileJob:
             _json_line({unit: number, "source": source, "translations": translations})
             for number, source, translations in zip(numbers, sources, lists, strict=True)
         ]
+
+
+def _write(sink: Any, lines: list[str]) -> None:
+    text = "".join(line + "\n" for line in lines)
+    sink.write(text.encode() if isinstance(sink, io.BufferedIOBase | io.RawIOBase) else text)
 
 
 def _json_line(record: dict[str, Any]) -> str:

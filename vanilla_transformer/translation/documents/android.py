@@ -10,7 +10,7 @@ from lxml import etree
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.protected import Role, find_protected
 from vanilla_transformer.translation.documents.document import Document
-from vanilla_transformer.translation.documents.segment import Segment
+from vanilla_transformer.translation.documents.segment import Piece, Segment
 from vanilla_transformer.translation.documents.xml_trees import (
     Tree,
     add_after,
@@ -22,7 +22,9 @@ from vanilla_transformer.translation.documents.xml_trees import (
 
 QUANTITIES = ("zero", "one", "two", "few", "many", "other")
 REFERENCE = re.compile(r"\s*[@?][\w:/.+*-]+\s*")
-SYNTAX = re.compile(r'\\u[\da-fA-F]{4}|\\.|"|\s+', re.S)
+SYNTAX = re.compile(r'\\u[\da-fA-F]{4}|\\.|"|[ \t\n\r]+', re.S)
+QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
+BLANKS = " \t\n\r"
 ESCAPES = {"\\": r"\\", "'": r"\'", '"': r"\"", "\n": r"\n", "\t": r"\t"}
 
 
@@ -36,23 +38,45 @@ def translated(document: Document) -> bytes:
     strings = []
     for resource in tree.root:
         name = name_of(resource)
-        if name and resource.get("translatable") != "false":
-            if name == "plurals":
-                _give_quantities(resource, document.target)
-            strings += {"string": [resource]}.get(
-                name, children(resource, "item") * (name in ("plurals", "string-array"))
-            )
+        if not name or resource.get("translatable") == "false":
+            continue
+        if name == "plurals":
+            _give_quantities(resource, document.target)
+        if name in ("plurals", "string-array"):
+            strings += children(resource, "item")
+        elif name == "string" or (name, resource.get("type")) == ("item", "string"):
+            strings.append(resource)
     strings = [string for string in strings if len(string) or not REFERENCE.fullmatch(string.text or "")]
-    segments = [segment_of(string, _role, _add_text) for string in strings]
+    segments = [segment_of(_trimmed(string), _role, _add_text) for string in strings]
     for string, pieces in zip(strings, document.translations(segments), strict=True):
         if pieces:
-            is_cdata = not len(string) and b"<![CDATA[" in etree.tostring(string, with_tail=False)
-            is_quoted = re.fullmatch(r'\s*"[^"]*"\s*', string.text or "") and not len(string)
-            fill(string, pieces, lambda text: text.translate(str.maketrans(ESCAPES)))
-            text = re.sub(r"^([@?])", r"\\\1", string.text or "")
-            text = f'"{text.strip(" ") if text != string.text else text}"' if is_quoted else text
-            string.text = etree.CDATA(text) if is_cdata and "]]>" not in text else text
+            _write(string, pieces)
     return tree.as_bytes()
+
+
+def _trimmed(string: Any) -> Any:
+    """A copy without the white space at its ends, which Android drops."""
+    string = copy.deepcopy(string)
+    string.text = (string.text or "").lstrip(BLANKS)
+    if len(string):
+        string[-1].tail = (string[-1].tail or "").rstrip(BLANKS)
+    else:
+        string.text = string.text.rstrip(BLANKS)
+    return string
+
+
+def _write(string: Any, pieces: list[Piece]) -> None:
+    is_cdata = not len(string) and b"<![CDATA[" in etree.tostring(string, with_tail=False)
+    is_quoted = not len(string) and QUOTED.fullmatch(string.text.strip(BLANKS))
+    fill(string, pieces, lambda text: text.translate(str.maketrans(ESCAPES)))
+    text = string.text or ""
+    if is_quoted:
+        text = f'"{text}"'
+    else:  # a space at an end is meant, and @ or ? at the start is no reference
+        text = re.sub(r"^(?=[@?])", r"\\", re.sub("^ " if len(string) else "^ | $", r"\\u0020", text))
+    if len(string):
+        string[-1].tail = re.sub(" $", r"\\u0020", string[-1].tail or "")
+    string.text = etree.CDATA(text) if is_cdata and "]]>" not in text else text
 
 
 def _give_quantities(plurals: Any, language: str | None) -> None:
@@ -68,16 +92,18 @@ def _give_quantities(plurals: Any, language: str | None) -> None:
     def placeholders(item: Any) -> int:
         return len(find_protected("".join(item.itertext())))
 
-    if "one" in items and rule(21) == "one" and placeholders(items["one"]) < placeholders(other):
-        items["one"] = other  # "One file" cannot serve for 21
-    last = children(plurals, "item")[-1]
-    for quantity in (name for name in QUANTITIES if name in {*rule.tags, "other"}):
-        new = copy.deepcopy(items.get(quantity, other))
-        new.set("quantity", quantity)
-        add_after(last, new)
-        last = new
-    for item in children(plurals, "item")[: len(items)]:
-        plurals.remove(item)
+    wanted = [name for name in QUANTITIES if name in {*rule.tags, "other"}]
+    for quantity, item in list(items.items()):
+        # "One file" cannot serve for 21.
+        is_unfit = quantity == "one" and rule(21) == "one" and placeholders(item) < placeholders(other)
+        if is_unfit or quantity not in wanted:
+            plurals.remove(items.pop(quantity))
+    # Each new form follows "other", which then takes its quantity. So "other" stays the last.
+    for quantity in wanted:
+        if quantity not in items:
+            add_after(other, new := copy.deepcopy(other))
+            other.set("quantity", quantity)
+            other = new
 
 
 def _role(element: Any) -> tuple[Role, Any] | None:
@@ -86,11 +112,12 @@ def _role(element: Any) -> tuple[Role, Any] | None:
 
 
 def _add_text(segment: Segment, text: str) -> None:
-    """As Android reads it: a bare quote is syntax, and a run of white space is one space."""
+    """As Android reads it: a bare quote is syntax, and white space outside quotes is one space."""
+    is_quoted = QUOTED.fullmatch(text)
 
     def meaning(found: re.Match[str]) -> str:
         if found[0][0] != "\\":
-            return "" if found[0] == '"' else " "
+            return "" if found[0] == '"' else found[0] if is_quoted else " "
         return (
             chr(int(found[0][2:], 16))
             if len(found[0]) == 6

@@ -17,6 +17,7 @@ LINE = re.compile(r'\s*(?:(msgctxt|msgid|msgid_plural|msgstr(?:\[\d+\])?)\s*)?"(
 ESCAPE = re.compile(r"(\\(?:[0-7]{1,3}|x[\da-fA-F]+|.))")
 ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\t": r"\t", "\r": r"\r"}
 UNESCAPED = {escape: character for character, escape in ESCAPES.items()}
+STRING_LINE = re.compile(r"(?:[^\\]|\\[^n])*+\\n|.+")  # of a string that is still escaped
 PLURAL_FORMS = re.compile(r"nplurals\s*=\s*(\d+)\s*;\s*plural\s*=([^;]+)")
 NEW_HEADER = {
     "MIME-Version": "1.0",
@@ -40,7 +41,7 @@ class Entry:
     def set_answers(self, answers: dict[str, str]) -> None:
         self.answer = []
         for keyword, text in answers.items():
-            lines = re.findall(r"(?:[^\\]|\\[^n])*+\\n|.+", text)
+            lines = STRING_LINE.findall(text)
             self.answer += (
                 [f'{keyword} ""', *(f'"{line}"' for line in lines)] if lines[1:] else [f'{keyword} "{text}"']
             )
@@ -67,11 +68,7 @@ def translated(document: Document) -> bytes:
         (entry for entry in entries if entry.strings.get("msgid") == "" and "msgctxt" not in entry.strings),
         None,
     )
-    fields = (
-        dict(re.findall(r"([\w-]+): ?((?:[^\\]|\\[^n])*)", header.strings["msgstr"].replace("\\n", "\\n ")))
-        if header
-        else {}
-    )
+    fields = _fields(header) if header else {}
     has_plurals = any("msgid_plural" in entry.strings for entry in entries)
     new_fields = fields | NEW_HEADER | fields | _language_fields(fields, has_plurals, document)
     forms = _plural_forms(new_fields["Plural-Forms"], document) if has_plurals else []
@@ -123,6 +120,13 @@ def _parse(text: str, document: Document) -> list[Entry]:
     if entries[-1].strings and not entries[-1].answer:
         raise document.invalid("PO", "its last message has no msgstr")
     return entries
+
+
+def _fields(header: Entry) -> dict[str, str]:
+    lines = (
+        line.removesuffix("\\n").partition(":") for line in STRING_LINE.findall(header.strings["msgstr"])
+    )
+    return {name.strip(): value.strip() for name, _, value in lines if name.strip()}
 
 
 def _language_fields(fields: dict[str, str], has_plurals: bool, document: Document) -> dict[str, str]:

@@ -19,19 +19,18 @@ def translated(document: Document) -> bytes:
         json.loads(text, parse_int=str, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise document.invalid("JSON", error) from error
-    values = [
-        (place, value)
-        for place, value in _values(text)
-        if len(value) > 200 or not IDENTIFIER.fullmatch(value)
-    ]
+    values = {place: value for place, value in _values(text) if _is_prose(value)}
+    translations = document.translate(list(values.values()))
     edits = [
         (*place, json.dumps(translation, ensure_ascii=False))
-        for (place, value), translation in zip(
-            values, document.translate([value for _, value in values]), strict=True
-        )
+        for (place, value), translation in zip(values.items(), translations, strict=True)
         if translation != value
     ]
     return document.as_bytes(edited(text, edits))
+
+
+def _is_prose(value: str) -> bool:
+    return len(value) > 200 or not IDENTIFIER.fullmatch(value)
 
 
 def _values(text: str) -> Iterator[tuple[tuple[int, int], str]]:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from vanilla_transformer.text.protected import Role
+from vanilla_transformer.text.protected import Role, find_protected
 
 CODE = re.compile(r'</?g\d+>|<x\d+/>|<br id="\d+"/>')
+READ_BY_PROGRAMS = ("address", "email", "template", "named", "unnamed")  # kinds of protected text
+DEEPEST_PAIR = 100  # unclosed codes that may lie within one
 
 
 class Piece(NamedTuple):
@@ -30,11 +32,20 @@ class Segment:
         if role == Role.OPEN:
             self._opened.append((len(self.pieces), name))
         elif role == Role.CLOSE:
-            depth = next((i for i in reversed(range(len(self._opened))) if self._opened[i][1] == name), None)
+            depths = range(len(self._opened))[: -DEEPEST_PAIR - 1 : -1]
+            depth = next((depth for depth in depths if self._opened[depth][1] == name), None)
             if depth is not None:
                 self._partners[len(self.pieces)] = self._opened[depth][0]
                 del self._opened[depth:]
         self.pieces.append(Piece(role, value))
+
+    def add_parted(self, text: str, pattern: re.Pattern[str], role: Role) -> None:
+        """What the pattern's one group matches becomes a code."""
+        for place, part in enumerate(pattern.split(text)):
+            if place % 2:
+                self.add(role, part)
+            else:
+                self.add_text(part)
 
     def source(self) -> str:
         self._codes: dict[str, Piece | None] = {}
@@ -76,6 +87,17 @@ class Segment:
 def written(pieces: Iterable[Piece], escape: Callable[[str], str] = str) -> str:
     """For a format whose codes are strings."""
     return "".join(piece.value if piece.role else escape(piece.value) for piece in pieces)
+
+
+def escaped_prose(text: str, original: str, escape: Callable[[str], str]) -> str:
+    """Addresses and a template's tags stay as the `original` has them."""
+    pieces: list[str] = []
+    done = 0
+    for span in find_protected(text):
+        if span.kind in READ_BY_PROGRAMS and (kept := text[span.start : span.end]) in original:
+            pieces += escape(text[done : span.start]), kept
+            done = span.end
+    return "".join(pieces) + escape(text[done:])
 
 
 def _are_well_nested(tags: list[str]) -> bool:

@@ -20,18 +20,7 @@ from vanilla_transformer.translation.documents.segment import Piece, Segment
 from vanilla_transformer.translation.documents.xml_trees import children, name_of, parse
 
 TEXT_PART = re.compile(r"word/(document|header|footer|footnotes|endnotes|comments)\d*\.xml")
-CONTAINERS = (
-    "hyperlink",
-    "ins",
-    "moveTo",
-    "smartTag",
-    "sdt",
-    "sdtContent",
-    "fldSimple",
-    "customXml",
-    "dir",
-    "bdo",
-)
+CONTAINERS = "hyperlink ins moveTo smartTag sdt sdtContent fldSimple customXml dir bdo".split()
 AS_TEXT = {"tab": "\t", "noBreakHyphen": "-", "softHyphen": ""}
 ROLES = dict.fromkeys(("drawing", "pict", "object", "sym", "oMath", "ruby"), Role.WORD) | dict.fromkeys(
     ("br", "cr"), Role.BREAK
@@ -44,7 +33,7 @@ def translated(document: Document) -> bytes:
         archive = zipfile.ZipFile(io.BytesIO(document.data))
         check_zip(document.name, archive)  # type: ignore[arg-type]
         parts = {member: archive.read(member) for member in archive.infolist()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise document.invalid("DOCX", error) from error
     roots = {
         member: parse(data, document, "DOCX")
@@ -87,7 +76,8 @@ class Paragraph:
         self.formats = {_key(format): format for role, _, format in items if role is None}
         sizes = Counter[bytes]()
         for role, value, format in items:
-            sizes[_key(format)] += len(value) if role is None else 0
+            if role is None:
+                sizes[_key(format)] += len(value)
         self.usual = max(self.formats, key=sizes.__getitem__, default=b"")
         for key, group in groupby(items, lambda item: _key(item[2]) if item[0] is None else None):
             if key is None:
@@ -161,9 +151,9 @@ def _emptied(element: Any) -> Any:
 
 def _key(format: Any) -> bytes:
     """What a reader sees of a run's properties."""
-    seen = (
-        []
-        if not hasattr(format, "tag")
-        else [child for child in format if name_of(child) not in ("lang", "noProof")]
-    )
-    return repr([(node.tag, sorted(node.attrib.items())) for child in seen for node in child.iter()]).encode()
+    seen = []
+    for node in format.iterdescendants() if format is not None else ():
+        values = sorted(item for item in node.attrib.items() if not item[0].endswith("}hint"))
+        if name_of(node) not in ("lang", "noProof") and (values or name_of(node) != "rFonts"):
+            seen.append((node.tag, values))
+    return repr(seen).encode()

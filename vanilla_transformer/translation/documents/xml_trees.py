@@ -12,22 +12,29 @@ from vanilla_transformer.text.protected import Role
 from vanilla_transformer.translation.documents.document import Document
 from vanilla_transformer.translation.documents.segment import Piece, Segment
 
-PROLOGUE = re.compile(r"\s*(<\?xml\s[^>]*>\s*)?")
+DECLARED = re.compile(r"\s*(?:<\?xml\s[^>]*>)?")
+PROLOGUE = re.compile(r"(?:\s+|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^>\[]*(?:\[.*?\]\s*)?>)*+", re.S)
 # An element's role, and the name that it shares with its partner. None for one whose content is text.
 RoleOf = Callable[[Any], tuple[Role, Any] | None]
 
 
 class Tree:
+    """What comes before the root stays as it is, and so does all of a file in which nothing has changed."""
+
     def __init__(self, document: Document, kind: str) -> None:
-        self.document, text = document, document.text(DECLARATION)
-        prologue = PROLOGUE.match(text)
-        assert prologue
-        self.declaration, self.ending = prologue[1] or "", text[len(text.rstrip()) :]
-        self.root = parse(text[prologue.end() :].encode(), document, kind)
+        self.document, self.text = document, document.text(DECLARATION).lstrip()
+        self.root = parse(DECLARED.sub("", self.text, count=1).encode(), document, kind)
+        self._as_read = self._body()
 
     def as_bytes(self) -> bytes:
-        body = etree.tostring(self.root.getroottree(), encoding="unicode")
-        return self.document.as_bytes(self.declaration + body + self.ending)
+        if (body := self._body()) == self._as_read:
+            return self.document.as_bytes(self.text)
+        prologue, ending = PROLOGUE.match(self.text)[0], self.text[len(self.text.rstrip()) :]  # type: ignore[index]
+        return self.document.as_bytes(prologue + body + ending)
+
+    def _body(self) -> str:
+        nodes = self.root, *self.root.itersiblings()
+        return "\n".join(etree.tostring(node, encoding="unicode") for node in nodes)
 
 
 def parse(data: bytes, document: Document, kind: str) -> Any:
