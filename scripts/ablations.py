@@ -24,10 +24,10 @@ from vanilla_transformer import (
     VanillaTransformerForConditionalGeneration,
 )
 from vanilla_transformer.checkpoints.ownership import SUMMARY
+from vanilla_transformer.data.corpus import read_corpus
 from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.model.configuration import PRESETS
 from vanilla_transformer.training.plan.recipes import RECIPES
-from vanilla_transformer.training.plan.splits import read_corpora
 from vanilla_transformer.training.results.verdict import failure
 from vanilla_transformer.training.run import train
 
@@ -64,9 +64,7 @@ def variants(row: str, base: VanillaTransformerConfig) -> list[Settings]:
     return changes[row]
 
 
-def train_once(
-    options: argparse.Namespace, corpora: tuple[Any, Any], settings: Settings, seed: int
-) -> Settings:
+def train_once(options: argparse.Namespace, corpora: list[Any], settings: Settings, seed: int) -> Settings:
     """One run's validation scores and size. Its folder is named after all that could change them."""
     arguments = {
         "preset": options.preset,
@@ -82,7 +80,7 @@ def train_once(
     if not (folder / SUMMARY).exists():
         with redirect_stdout(sys.stderr):  # standard output is for the table
             print(f"\n{describe(settings)}, seed {seed}")
-            train(corpora[0], validation=corpora[1], output=folder, **arguments)
+            train(corpora[0], validation=corpora[1:], output=folder, **arguments)
     summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
     if failure(summary):
         raise UserError(f"The run in {folder} failed ({describe(settings)}): leave its row out.")
@@ -133,7 +131,11 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     seeds = sorted(set(options.seeds))
-    corpora = read_corpora(options.corpus, options.validation, options.source, options.target, None)
+    corpora = [
+        read_corpus(path, options.source, options.target)
+        for path in (options.corpus, options.validation)
+        if path
+    ]
     base = VanillaTransformerConfig.from_preset(options.preset)
     fixed = {"dropout": base.dropout, "label_smoothing": base.label_smoothing}  # or the recipe would choose
     experiments: list[tuple[str, Settings]] = [("", {})]

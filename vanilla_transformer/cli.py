@@ -78,6 +78,10 @@ def evaluate(as_json: bool = False, **options: Any) -> None:
     else:
         print(f"BLEU {scores['bleu']:6.2f}  {scores['bleu_signature']}")
         print(f"chrF {scores['chrf']:6.2f}  {scores['chrf_signature']}")
+        if "against" in scores:
+            from vanilla_transformer.translation.comparing import describe
+
+            print(describe(scores, options["against"]))
 
 
 def demo(**options: Any) -> None:
@@ -146,9 +150,31 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
         lenient=lenient,
         conflict_handler="resolve",
     )
-    add_corpus_options(add)
+    add_corpus_options(add, nargs="+")
+    add("--directions", nargs="+", metavar="SOURCE:TARGET", help="train one model for all of these")
+    add(
+        "--weights", nargs="+", type=float, metavar="X", help="how often each corpus is seen (default: alike)"
+    )
+    add(
+        "--monolingual",
+        metavar="FILE",
+        help="text in the target language, to back-translate and train on too",
+    )
+    add(
+        "--keep",
+        nargs="+",
+        metavar="RULE",
+        help="turn off: copies, turned, language, repeats, validation, shifts or all",
+    )
+    add("--left-out", metavar="FILE", help="list the pairs that those rules leave out, as JSON Lines")
     add("--output", "--output-dir", "--output_dir", required=True, metavar="DIR", help="the model's folder")
-    add("--validation", metavar="CORPUS", help="default: pairs held out from the corpus")
+    add(
+        "--validation",
+        nargs="+",
+        action="extend",
+        metavar="CORPUS",
+        help="default: pairs held out from the corpus",
+    )
     add("--preset", choices=PRESETS, help="the model's size (default: one that suits the corpus)")
     add("--max-minutes", type=float, metavar="N", help="fit the whole schedule into this time")
     add("--recipe", choices=["default", "paper"], help="paper: optimiser, schedule and batches as published")
@@ -176,6 +202,8 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
     add("--output", metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace the output file if it exists")
     add("--encoding", help="the input's encoding (default: detected); the output is UTF-8")
+    add("--target", metavar="LANGUAGE", help="for a model that writes several languages")
+    add("--source", metavar="LANGUAGE", help="for a model that reads several languages")
     add("--format", metavar="NAME", help="such as po, html or text (default: by the file's ending)")
     add("--join-lines", action="store_true", help="join the lines of each hard-wrapped paragraph")
     add("--report", metavar="FILE", help="write each segment's confidence and flags as JSON Lines")
@@ -191,6 +219,9 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
     add_corpus_options(add)
     add("--split", help="which part of a corpus that has several (default: test)")
     add("--tokenize", metavar="NAME", help="BLEU's tokenizer, none for tokenised text (default: 13a or zh)")
+    add("--against", metavar="DIR", help="another model, to compare by paired bootstrap")
+    add("--output", metavar="FILE", help="save the translations, one a line")
+    add("--overwrite", action="store_true", help="replace that file if it exists")
     add("--json", dest="as_json", action="store_true", help="print one JSON object")
 
     add = add_command(demo, "Train and try a small English-Chinese model, with no download.")
@@ -218,8 +249,13 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
     return parser
 
 
-def add_corpus_options(add: Callable[..., Any]) -> None:
-    add("corpus", metavar="CORPUS", help="a file, a prefix (train for train.en and train.de) or a dataset")
+def add_corpus_options(add: Callable[..., Any], **several: Any) -> None:
+    add(
+        "corpus",
+        metavar="CORPUS",
+        help="a file, a prefix (train for train.en and train.de) or a dataset",
+        **several,
+    )
     add("--source", metavar="LANGUAGE", help="the language or column to translate from")
     add("--target", metavar="LANGUAGE", help="the language or column to translate into")
     add("--encoding", help="the corpus's encoding (default: detected)")

@@ -5,7 +5,7 @@ from training_runs import before_call, toy_train
 
 from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training import run
-from vanilla_transformer.training.plan.budget import affordable_bytes, sample_to
+from vanilla_transformer.training.plan.budget import affordable_bytes, sample_rows, shares_of
 from vanilla_transformer.training.plan.machine import Machine
 
 STEP = "vanilla_transformer.training.loop.trainer.TranslationTrainer.training_step"
@@ -21,10 +21,11 @@ def test_a_short_run_takes_a_small_corpus_whole_and_part_of_a_large_one():
 def test_the_sample_comes_from_all_over_the_corpus():
     corpus = demo_corpus(1000, seed=0)
     rows = {source: row for row, source in enumerate(corpus["source"])}
-    sample = sample_to(corpus, 20_000)
+    sample = corpus.select(sample_rows(corpus, 20_000).nonzero()[0])
     assert sum(len(text.encode()) for pair in sample for text in pair.values()) == pytest.approx(20_000, 0.15)
     assert rows[sample[0]["source"]] < 50 and rows[sample[-1]["source"]] > 950
-    assert sample_to(corpus, 10**6) is corpus
+    assert sample_rows(corpus, 10**6).all()
+    assert shares_of(100, [500, 10, 900]) == [45, 10, 45]
 
 
 def test_a_run_says_what_it_passed_over_and_resumes_with_the_same_pairs(tmp_path, monkeypatch, capsys):

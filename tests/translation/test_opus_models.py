@@ -72,10 +72,10 @@ def test_what_the_vocabulary_lacks_is_reported_on_either_side(opus, caplog):
     with torch.no_grad():
         bias[unknown] = -100
         translator.translate(["the dog", "not red Ж"], language_tag="deu", max_new_tokens=3)
-        assert caplog.messages == [doubts.MESSAGES[doubts.UNKNOWN_IN_SOURCE].format("line 2")]
+        assert caplog.messages[-1] == doubts.MESSAGES[doubts.UNKNOWN_IN_SOURCE].format("line 2")
         bias[unknown] = 100
         translator.translate(["the dog"], language_tag="deu", max_new_tokens=3)
-        assert caplog.messages[1:] == [doubts.MESSAGES[doubts.UNKNOWN_IN_TRANSLATION].format("line 1")]
+        assert caplog.messages[-1] == doubts.MESSAGES[doubts.UNKNOWN_IN_TRANSLATION].format("line 1")
 
 
 def test_special_tokens_are_text(opus):

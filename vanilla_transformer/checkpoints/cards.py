@@ -33,7 +33,7 @@ d_ff {config.d_ff}, {config.num_heads} heads and a vocabulary of {config.vocab_s
 {sections}
 ## Limits
 
-The model translates one sentence at a time, in one direction. It knows only text like its training data, and
+The model translates one sentence at a time{only}. It knows only text like its training data, and
 can repeat that data's errors and biases. The data's terms of use may also bind the model.
 """
 
@@ -72,6 +72,16 @@ def describe_origin(origin: object) -> dict[str, Any]:
     return {"name": "local files" if is_path else "a dataset in memory", "on_hub": False}
 
 
+def describe_origins(origins: Sequence[object]) -> dict[str, Any]:
+    first, *others = each = list(map(describe_origin, origins))
+    names, on_hub = dict.fromkeys(one["name"] for one in each), [one["name"] for one in each if one["on_hub"]]
+    return (
+        {"name": f"{len(each)} corpora ({', '.join(names)})", "on_hub": False, "hub_ids": on_hub}
+        if others
+        else first
+    )
+
+
 def write_card(
     folder: Path, config: PreTrainedConfig, name: str, hub_id: str | None, summary: dict[str, Any]
 ) -> None:
@@ -92,7 +102,7 @@ def write_card(
         *(f"| `{setting}` | {value} |" for setting, value in summary["plan"].items() if value is not None),
     ]
     metadata: dict[str, Any] = {
-        "datasets": [corpus["name"]] if corpus["on_hub"] else None,
+        "datasets": [corpus["name"]] if corpus["on_hub"] else corpus.get("hub_ids") or None,
         "base_model": base["name"] if base and base["on_hub"] else None,
     }
     if scores:
@@ -107,6 +117,16 @@ def write_card(
                 for key, label in metrics.items()
             ),
         ]
+        lines += [
+            f"- {as_text(own)}: BLEU {found['bleu']:.2f}, chrF {found['chrf']:.2f}"
+            for own, found in scores.get("sets", {}).items()
+        ]
+        if "scores_before" in summary:
+            lines.append(f"- Before fine-tuning: BLEU {summary['scores_before']['bleu']:.2f}")
+        if "scores_unseen" in summary:
+            lines.append(
+                f"- Before these pairs were trained on too: BLEU {summary['scores_unseen']['bleu']:.2f}"
+            )
         dataset: dict[str, Any] = {
             "dataset_name": one_line(validation["name"]),
             "dataset_type": validation["name"] if validation["on_hub"] else "custom",
@@ -159,7 +179,10 @@ def _write(
     language_tag: str | None = None,
 ) -> None:
     source, target = (getattr(config, f"{side}_language", None) for side in ("source", "target"))
-    sides = [side.lower() for side in (source, target) if side]
+    directions = [direction.split(":") for direction in getattr(config, "directions", None) or ()]
+    language_tag = f">>{directions[0][1]}<<" if directions and target == "mul" else language_tag
+    directions = directions or [[source, target]]
+    sides = [side.lower() for direction in directions for side in direction if side]
     codes = [language_code(side) or re.split("[-_]", side)[0] for side in sides]  # Babel lacks rare ones
     codes = [code for code in codes if re.fullmatch("[a-z]{2,3}", code) and code not in NOT_LANGUAGES]
     card_data = ModelCardData(
@@ -172,7 +195,12 @@ def _write(
     card = CARD.format(
         metadata=card_data.to_yaml(),
         name=as_text(name),
-        pair=f" from {as_text(source)} to {as_text(target)}" if source and target else "",
+        pair=",".join(
+            f" from {as_text(one)} to {as_text(other)}" for one, other in directions if one and other
+        ),
+        only=", into the language that the tag before it names"
+        if language_tag
+        else ", in one direction" * (len(directions) == 1),
         config=config,
         usage=_usage(config, hub_id, language_tag),
         sections="\n".join(lines) + "\n",

@@ -64,6 +64,7 @@ def read_corpus(
     split: str | None = None,
     revision: str | None = None,
     holds_terms: bool = False,
+    must_confirm: bool = False,
 ) -> Dataset:
     """Read a parallel corpus into a dataset with the text columns `source` and `target`.
 
@@ -74,13 +75,20 @@ def read_corpus(
         split: Which part of a dataset, folder or workbook to read. The default is "train".
         revision: The branch, tag or commit of a Hub dataset. `owner/name@revision` says the same.
         holds_terms: It is a glossary, so two columns without a header are source and target as they come.
+        must_confirm: Refuse columns that name no language, unless their text is clearly in those asked for.
 
     A pair with one empty side is kept, and text is never trimmed or normalised.
     """
     names = [None if name is None else str(name) for name in (source, target)]
     is_open = isinstance(path, Dataset | DatasetDict)
     query = CorpusQuery(
-        "the dataset" if is_open else str(path), names[0], names[1], encoding, split, holds_terms
+        "the dataset" if is_open else str(path),
+        names[0],
+        names[1],
+        encoding,
+        split,
+        holds_terms,
+        must_confirm,
     )
     if not query.corpus:  # as from an unset shell variable; as a path, it would be the current folder
         raise UserError("The corpus's name is empty: give a file, a folder, a prefix or a Hub id.")

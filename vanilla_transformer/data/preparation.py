@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from vanilla_transformer.data.cache import cached_dataset, cached_file, progress_bar
@@ -47,7 +47,7 @@ def fingerprint(corpus: Dataset) -> str:
 def hold_out(corpus: Dataset, size: int, seed: int) -> tuple[Dataset, Dataset]:
     """Split off about `size` pairs for validation. All pairs with the same source stay on one side."""
     table = as_table(corpus)
-    sources, targets = (_sentence_hashes(column, seed) for column in table.columns)
+    sources, targets = (sentence_hashes(column, seed) for column in table.columns)
     # Sorting by a seeded hash both groups equal sources and shuffles the groups.
     _, group, group_sizes = np.unique(sources, return_inverse=True, return_counts=True)
     if len(group_sizes) < 2:
@@ -76,12 +76,16 @@ def hold_out(corpus: Dataset, size: int, seed: int) -> tuple[Dataset, Dataset]:
 
 def count_overlap(train: Dataset, validation: Dataset) -> int:
     """How many validation sources also occur in training, apart from case and outer spaces."""
-    seen, asked = (_sentence_hashes(as_table(corpus)["source"], seed=0) for corpus in (train, validation))
+    seen, asked = (sentence_hashes(as_table(corpus)["source"], seed=0) for corpus in (train, validation))
     return int(np.isin(asked[asked != _sentence_hash("", seed=0)], seen).sum())
 
 
-def learn_tokenizer(corpus: Dataset, vocab_size: int) -> PreTrainedTokenizerBase:
-    """The tokenizer for both sides of `corpus`, learned from an even sample if it is large. Cached."""
+def learn_tokenizer(corpus: Dataset, vocab_size: int, tags: Sequence[str] = ()) -> PreTrainedTokenizerBase:
+    """The tokenizer for both sides of `corpus`, learned from an even sample if it is large. Cached.
+
+    Each of the `tags` is one more token, which takes the space after it.
+    """
+    vocab_size -= len(tags)
 
     def write(file: IO[bytes]) -> None:
         table = as_table(corpus)
@@ -93,7 +97,9 @@ def learn_tokenizer(corpus: Dataset, vocab_size: int) -> PreTrainedTokenizerBase
         file.write(train_on_pairs(sample, vocab_size).backend_tokenizer.to_str().encode())
 
     path = cached_file("tokenizer", (fingerprint(corpus), vocab_size), write)
-    return wrap_tokenizer(Tokenizer.from_file(str(path)))
+    backend = Tokenizer.from_file(str(path))
+    backend.add_tokens([AddedToken(tag, rstrip=True, normalized=False) for tag in tags])
+    return wrap_tokenizer(backend)
 
 
 def encode_corpus(
@@ -170,7 +176,7 @@ def _sentence_hash(sentence: str, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(sentence.strip().casefold().encode(), seed)
 
 
-def _sentence_hashes(column: pa.ChunkedArray, seed: int) -> np.ndarray:
+def sentence_hashes(column: pa.ChunkedArray, seed: int) -> np.ndarray:
     """Eight bytes that stand for each sentence, so that millions can be compared in little memory."""
     batches = _batches(pa.table({"text": column}), "Comparing sentences")
     hashes = (_sentence_hash(sentence, seed) for _, (sentences,) in batches for sentence in sentences)

@@ -64,7 +64,8 @@ class VanillaTransformerConfig(PreTrainedConfig):
     use_cache: bool = True
     always_return_logits: bool = False  # for Trainer subclasses that read logits in the training step
     source_language: str | None = None
-    target_language: str | None = None
+    target_language: str | None = None  # either is "mul" if there are several
+    directions: list[str] | None = None  # of such a model, as in ["en:de", "de:en"]
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**{"auto_map": dict(AUTO_MAP)} | kwargs)
@@ -127,6 +128,12 @@ class VanillaTransformerConfig(PreTrainedConfig):
         for name in ("learned_positions", "output_bias", "scale_embedding", "always_return_logits"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        directions = [] if self.directions is None else self.directions
+        if not (
+            isinstance(directions, list)
+            and all(isinstance(one, str) and one.count(":") == 1 for one in directions)
+        ):
+            raise ValueError(f'directions must be a list such as ["en:de"], not {self.directions!r}.')
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}.")
         size = max(self.vocab_size, self.output_vocab_size)

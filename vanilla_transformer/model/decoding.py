@@ -26,6 +26,7 @@ class ModelFacts(NamedTuple):
     eos_token_id: int
     source_language: str | None
     target_language: str | None
+    directions: list[str] | None
 
     @classmethod
     def of(cls, config: Any) -> Self:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 # Languages are recognised by their names in these: "German", "Deutsch", "德语".
@@ -51,6 +52,15 @@ def bracketed_tag(tag: str) -> str:
     return f">>{tag.strip().strip('<> ')}<<"
 
 
+def tag_for(language: str | None, tags: Collection[str]) -> str | None:
+    """The tag that names this language: ">>fra<<" for "fr", if it has no closer one. None if two may."""
+    if bracketed_tag(language or "") in tags:
+        return bracketed_tag(language or "")
+    fitting = [tag for tag in tags if same_language(tag[2:-2], language or "")]
+    exact = [tag for tag in fitting if parse_language(tag[2:-2]) == parse_language(language or "")]
+    return (exact or fitting)[0] if len(exact or fitting) == 1 else None
+
+
 def same_language(first: str, second: str) -> bool:
     """True for "en" and "en-US", or "zho_Hans" and "zh-CN", but not for "en-GB" and "en-US"."""
     one, other = parse_language(first), parse_language(second)
@@ -66,6 +76,15 @@ def language_probabilities(text: str, names: tuple[str, str]) -> list[float]:
     return [
         probabilities.get(language.code, 0.0) if language else 0.0 for language in map(parse_language, names)
     ]
+
+
+def identified(text: str) -> tuple[str, float]:
+    """The likeliest language's code, and its probability."""
+    return _identifier().classify(text[:300])
+
+
+def identifier_knows(code: str | None) -> bool:
+    return bool(code) and code in _identifier().nb_classes
 
 
 def _with_script(language: Language) -> Language:

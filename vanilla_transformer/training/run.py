@@ -1,8 +1,12 @@
 """`train`: from a corpus to a folder that `from_pretrained` loads."""
 
+import copy
+import io
 import json
 import os
 import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from pickle import UnpicklingError
@@ -12,9 +16,10 @@ import torch
 import xxhash
 from transformers import PreTrainedModel, TrainingArguments
 
-from vanilla_transformer.checkpoints.cards import describe_origin, write_card
+from vanilla_transformer.checkpoints.cards import describe_origin, describe_origins, write_card
 from vanilla_transformer.checkpoints.ownership import CURVES, HISTORY, SUMMARY
 from vanilla_transformer.checkpoints.saving import save_model
+from vanilla_transformer.data.cleaning import RULES
 from vanilla_transformer.data.preparation import fingerprint
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.files import outliving_readers
@@ -22,6 +27,7 @@ from vanilla_transformer.model.hf_subclasses import STOCK_NAMES
 from vanilla_transformer.plots.figures import plot_training_curves
 from vanilla_transformer.training.loop.building import Start, as_requested_class, load_start
 from vanilla_transformer.training.loop.clock import Clock
+from vanilla_transformer.training.loop.late_data import read_monolingual
 from vanilla_transformer.training.loop.prepared import Prepared, prepare
 from vanilla_transformer.training.loop.trainer import TranslationTrainer
 from vanilla_transformer.training.plan.arguments import build_arguments, gather_options, keeps_checkpoints
@@ -29,22 +35,29 @@ from vanilla_transformer.training.plan.budget import affordable_bytes
 from vanilla_transformer.training.plan.machine import Machine
 from vanilla_transformer.training.plan.recipes import count_parameters
 from vanilla_transformer.training.plan.request import Request, config_class_of
-from vanilla_transformer.training.plan.splits import Corpus, read_corpora
+from vanilla_transformer.training.plan.splits import Corpus, joined, read_corpora
 from vanilla_transformer.training.processes import on_main_process, say
 from vanilla_transformer.training.results import delivery, uploading
 from vanilla_transformer.training.results.output import OutputFolder
+from vanilla_transformer.training.results.resuming import list_checkpoints
+from vanilla_transformer.translation import streams
 
 SMALL_VOCABULARY = 4000  # stands in for the one that is not learned yet, when estimating a model's speed
 
 
 @outliving_readers()
 def train(
-    corpus: Corpus,
+    corpus: Corpus | Sequence[Corpus],
     *,
     output: str | os.PathLike[str],
     source: str | None = None,
     target: str | None = None,
-    validation: Corpus | None = None,
+    directions: Sequence[str] | None = None,
+    weights: Sequence[float] | None = None,
+    validation: Corpus | Sequence[Corpus] | None = None,
+    monolingual: str | os.PathLike[str] | None = None,
+    keep: Sequence[str] = (),
+    left_out: str | os.PathLike[str] | None = None,
     preset: str | None = None,
     max_minutes: float | None = None,
     recipe: str = "default",
@@ -63,7 +76,12 @@ def train(
     """Train a translation model into the folder `output`, or resume the same call if it was interrupted.
 
     `corpus` and `validation` are anything that `read_corpus` reads, or a Dataset with columns source and
-    target. `model_class` is a subclass of the model, and `model_settings` are fields of its config.
+    target, or a list of those. `weights` say how often each corpus is seen. `directions`, such as
+    ["en:de", "de:en"], take the place of `source` and `target`. `monolingual` is a file in the target
+    language, which is back-translated. `keep` turns cleaning rules off, and the file `left_out` lists what
+    they find.
+
+    `model_class` is a subclass of the model, and `model_settings` are fields of its config.
     `revision` is that of `from_checkpoint` on the Hub, and `language_tag` goes before each source for a
     model that writes several languages. Further keywords are fields of `Seq2SeqTrainingArguments` or of
     `recipes.Plan`. Whatever is not given is chosen to suit the corpus, the machine and `max_minutes`,
@@ -87,7 +105,17 @@ def train(
         language_tag=language_tag,
         config_settings=config_settings,
         options=options,
+        directions=directions,
+        weights=weights,
+        keep=keep,
     )
+    corpora, validation_sets = _as_list(corpus), _as_list(validation)
+    if not corpora or len(request.weights or corpora) != len(corpora):
+        raise UserError(
+            f"There are {len(corpora)} corpora: give at least one, and one weight for each or none."
+        )
+    if monolingual is not None and (request.fine_tuning or directions or recipe != "default"):
+        raise UserError("--monolingual is for a new model of one direction, with the default recipe.")
     folder = OutputFolder(output, overwrite)
     arguments = build_arguments(folder.path, options)
     on_main_process(folder.check_early)
@@ -96,30 +124,42 @@ def train(
     # The first process's hardware stands for all, as machines that differ would otherwise plan differently.
     machine = on_main_process(lambda: Machine.of(arguments.device, arguments.world_size))
     text_limit = on_main_process(lambda: _text_limit(request, base, machine, folder))
-    with arguments.main_process_first():  # the others then find the result in the cache
-        splits = read_corpora(corpus, validation, request.source, request.target, encoding, text_limit)
+    # A run from before there were rules goes on with the pairs that it had.
+    is_uncleaned = on_main_process(lambda: _is_from_before_cleaning(request, folder))
+    texts = [] if monolingual is None else read_monolingual(monolingual, encoding)
+    is_listed = left_out is not None and arguments.process_index == 0
+    with (
+        arguments.main_process_first(),  # the others then find the result in the cache
+        _listing(left_out) if is_listed else nullcontext() as listing,
+    ):
+        reading = copy.copy(request)
+        reading.keep = list(RULES) if is_uncleaned else request.keep
+        splits = read_corpora(
+            reading, corpora, validation_sets, encoding, text_limit, listing, not is_uncleaned
+        )
     settings = request.settings() | {
-        "corpus": fingerprint(splits.training),
-        "validation": fingerprint(splits.validation),
+        "corpus": fingerprint(joined(splits.training)),
+        "validation": fingerprint(joined(splits.validation)),
+        "monolingual": xxhash.xxh3_128_hexdigest("\n".join(texts).encode()) if texts else None,
         "from_checkpoint": base and _fingerprint_weights(base[0]),
         "processes": arguments.world_size,
     }
 
     try:
-        on_main_process(lambda: folder.claim(settings, text_limit=text_limit))
+        on_main_process(lambda: folder.claim(settings, text_limit=text_limit, is_cleaned=not is_uncleaned))
         hub_id = None
         if push_to_hub:
             hub_id = on_main_process(lambda: uploading.create_repository(folder.path, arguments, overwrite))
         if not on_main_process(lambda: folder.has_final_model):
             checkpoint = on_main_process(folder.checkpoint_to_resume)
             with arguments.main_process_first():
-                run = prepare(request, splits, arguments, machine, base, checkpoint)
+                run = prepare(request, splits, arguments, machine, base, checkpoint, texts)
             on_main_process(lambda: folder.check_room(_names_of_files(run)))
             if checkpoint is None:
                 on_main_process(clock.refuse_if_spent)
             origins = {
-                "corpus": describe_origin(corpus),
-                "validation": None if validation is None else describe_origin(validation),
+                "corpus": describe_origins(corpora),
+                "validation": describe_origins(validation_sets) if validation_sets else None,
                 "fine_tuned_from": describe_origin(from_checkpoint) if base else None,
             }
             _train_and_stage(request, run, checkpoint, clock, folder, origins, hub_id)
@@ -132,6 +172,24 @@ def train(
         folder.release(finished=False)
 
 
+def _as_list(corpora: Any) -> list[Corpus]:
+    return [] if corpora is None else list(corpora) if isinstance(corpora, list | tuple) else [corpora]
+
+
+def _is_from_before_cleaning(request: Request, folder: OutputFolder) -> bool:
+    record = folder.record_of(request.settings())
+    return bool(record and list_checkpoints(folder.path)) and not record.get("is_cleaned")
+
+
+def _listing(path: Any) -> Any:
+    file = Path(path).expanduser()
+    if file.is_file() and file.stat().st_size and not file.read_bytes().startswith(b'{"reason": '):
+        raise UserError(
+            f"{path} is no list of pairs that were left out, and would be lost: name another file."
+        )
+    return streams.open_output(path, io.BytesIO(), overwrite=True)
+
+
 def _load_base(
     request: Request, path: str | os.PathLike[str] | None, revision: str | None, folder: OutputFolder
 ) -> Start | None:
@@ -142,8 +200,11 @@ def _load_base(
         return None
     folder.refuse_own_checkpoint(path)
     model, tokenizer = load_start(path, revision)
-    request.source = request.source or model.config.source_language
-    request.target = request.target or model.config.target_language
+    if model.config.directions and not (request.source or request.target or request.directions):
+        raise UserError(f"{path} has several directions: say which to train with --directions.")
+    if not request.directions:
+        request.source = request.source or model.config.source_language
+        request.target = request.target or model.config.target_language
     return as_requested_class(model, request), tokenizer
 
 

@@ -1,8 +1,10 @@
 """BLEU and chrF as sacreBLEU computes them, with the signatures that make scores comparable."""
 
+import io
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
@@ -10,6 +12,9 @@ from sacrebleu.metrics import BLEU, CHRF
 from vanilla_transformer.data.corpus import read_corpus
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.text.languages import parse_language, same_language
+from vanilla_transformer.translation.comparing import compare
+from vanilla_transformer.translation.directions import Direction, choose_direction
+from vanilla_transformer.translation.streams import open_output
 from vanilla_transformer.translation.translator import Translator
 
 HAN = re.compile("[\u3400-\u9fff]")
@@ -33,30 +38,75 @@ def evaluate(
     device: str | None = None,
     revision: str | None = None,
     split_sentences: bool = True,
+    against: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     **translate_options: Any,
 ) -> dict[str, Any]:
     """Translate every segment of `corpus` as `translate` would, and score it with `score_translations`.
 
     `source` and `target` default to the languages that the checkpoint was trained on.
     `split` applies to a corpus that has several parts, and `revision` to a checkpoint on the Hub.
-    `split_sentences=False` says that each segment is one sentence, which the model is to get as it is.
+    `split_sentences=False` says that each segment is one sentence, which is not to be split.
+    `output` gets the translations, one a line. With `against`, the result has an entry of that name: the
+    other model's scores, the differences' p-values, and the segments on which it is `better` and `worse`.
     """
     if tokenize is not None:
         bleu_metric(tokenize)  # a wrong name should not cost a whole translation run
     version = {"revision": revision} if revision else {}
     translator = Translator.from_pretrained(checkpoint, precision=precision, device=device, **version)
-    trained = (translator.engine.facts.source_language, translator.engine.facts.target_language)
-    if _is_other_side(source, *trained) or _is_other_side(target, *trained[::-1]):
-        raise _wrong_direction(checkpoint, trained)
-    source, target = source or trained[0], target or trained[1]
+    source, target = _languages(translator, checkpoint, source, target)
+    translators = [(translator, checkpoint)]
+    if against is not None:
+        translators.append((Translator.from_pretrained(against, precision=precision, device=device), against))
+        _languages(*translators[1], source, target)
     pairs = read_corpus(corpus, source, target, encoding=encoding, split=split).to_dict()
     has_tag = translate_options.get("language_tag") or pairs["source"][0].startswith(">>")
-    if not has_tag and _targets_differ((source, target), trained):
+    options = [_direction(*own, (source, target), has_tag) | translate_options for own in translators]
+    with nullcontext() if output is None else open_output(output, io.BytesIO(), overwrite) as sink:
+        own, *other = (
+            list(translator.translate_stream(pairs["source"], split_sentences=split_sentences, **settings))
+            for (translator, _), settings in zip(translators, options, strict=True)
+        )
+        if sink:
+            sink.writelines(" ".join(translation.splitlines()) + "\n" for translation in own)
+    scores = score_translations(own, pairs["target"], tokenize=tokenize)
+    if other:
+        bleu = bleu_metric(tokenize or bleu_tokenizer(pairs["target"]))
+        scores["against"] = compare(pairs["source"], pairs["target"], own, other[0], bleu)
+    return scores
+
+
+def _languages(
+    translator: Translator, checkpoint: object, source: str | None, target: str | None
+) -> Direction:
+    """Those of the corpus. The model's own fill in what is not given."""
+    facts = translator.engine.facts
+    trained = facts.source_language, facts.target_language
+    if facts.directions:
+        found = choose_direction(facts, [], source, target, None)[:2]
+        if "mul" in found:
+            raise UserError(
+                f"{checkpoint} has {' '.join(facts.directions)}: choose one with --source and --target."
+            )
+        return source or found[0], target or found[1]
+    if _is_other_side(source, *trained) or _is_other_side(target, *trained[::-1]):
         raise _wrong_direction(checkpoint, trained)
-    translations = translator.translate_stream(
-        pairs["source"], split_sentences=split_sentences, **translate_options
-    )
-    return score_translations(list(translations), pairs["target"], tokenize=tokenize)
+    return source or trained[0], target or trained[1]
+
+
+def _direction(
+    translator: Translator, checkpoint: object, asked: Direction, has_tag: object
+) -> dict[str, Any]:
+    """The options that make the model translate so."""
+    facts = translator.engine.facts
+    if has_tag:
+        return {}
+    if facts.directions or len(translator.directions) > 1:
+        return {"source": asked[0] if facts.directions else None, "target": asked[1]}
+    if _targets_differ(asked, (facts.source_language, facts.target_language)):
+        raise _wrong_direction(checkpoint, (facts.source_language, facts.target_language))
+    return {}
 
 
 def _is_other_side(asked: str | None, own: str | None, other: str | None) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text import layout
 from vanilla_transformer.text.languages import bracketed_tag, language_code
+from vanilla_transformer.text.numerals import DIGITS
 from vanilla_transformer.text.plain_text import PlainText, plain_text
 from vanilla_transformer.text.protected import Span, find_protected
 from vanilla_transformer.text.sentences import LETTER, respaced
@@ -21,6 +22,7 @@ from vanilla_transformer.translation.faithful.sentence import Need, Sentence
 MAX_TOKENS = 2048  # in one segment, far above any real sentence
 MAX_CHARACTERS = 32 * MAX_TOKENS  # so that an enormous one is refused without tokenizing all of it
 MAX_SPANS = 400  # tags and placeholders in one segment
+MAX_NUMBERS = 100
 PIECE_TOKENS = 100  # a longer sentence is divided into pieces of at most this, as models learn from such
 CLAUSE_GAP = re.compile(r"(?<=[;:,])\s+|(?<=[；：，、])\s*|\s+(?=[–—]\s)")
 DIVISIONS = [CLAUSE_GAP, re.compile(r"\s+"), re.compile("")]  # the best first
@@ -160,7 +162,7 @@ class Segmenter:
             size = (
                 sentence.place[1] - sentence.place[0] - sum(span.end - span.start for span in sentence.spans)
             )
-            if size > MAX_CHARACTERS or len(sentence.spans) > MAX_SPANS:
+            if size > MAX_CHARACTERS or len(sentence.spans) > MAX_SPANS or _has_too_many_numbers(sentence):
                 return
             sentence.plain = plain_text(sentence.line, *sentence.place, sentence.spans, self._familiar_form)
         plain = sentence.plain
@@ -257,7 +259,8 @@ class Segmenter:
 
     def _check(self, source: str | None, is_too_long: bool, place: str) -> None:
         if is_too_long:
-            limits = f"{self.max_tokens} tokens, {MAX_CHARACTERS} characters or {MAX_SPANS} tags"
+            limits = f"{self.max_tokens} tokens, {MAX_CHARACTERS} characters, "
+            limits += f"{MAX_SPANS} tags or {MAX_NUMBERS} numbers"
             raise UserError(f"{place} has a sentence over the limit of {limits}: break it up.")
         # With a tag that it lacks, or with none, the model would pick a language itself.
         known = set() if source is None else self.codec.language_tags
@@ -270,8 +273,15 @@ class Segmenter:
         if len(known) > 1 and not tag:
             raise UserError(
                 f"{place} names no language, and this model translates into several: "
-                f"start it with one of {' '.join(sorted(known))}, or give --language-tag."
+                f"start it with one of {' '.join(sorted(known))}, or give --target."
             )
+
+
+def _has_too_many_numbers(sentence: Sentence) -> bool:
+    """Putting each one back takes a pass over the sentence."""
+    if sentence.place[1] - sentence.place[0] <= 2 * MAX_NUMBERS:
+        return False
+    return len(DIGITS.findall(layout.as_shown(sentence.line, sentence.spans, sentence.place))) > MAX_NUMBERS
 
 
 def _check_texts(texts: list[str], name: str, first_number: int) -> None:

@@ -36,6 +36,7 @@ SHORT_SHARE, SHORT_SHARE_WITH_MANY, FAR_TOO_SHORT_SHARE = 0.55, 0.8, 0.4
 GAIN_OF_DIVIDING = 1.25  # in length, for the pieces to take the place of the whole
 UNREPEATED_TOKENS = 3  # when a loop is searched again
 COUNT, MOST_BRANCHES = "{_count}", 100  # the first stands for ICU's #
+COUNTING = re.compile(r",\s*(?:plural|selectordinal)\s*,")
 SHORTEST_JUDGED, MANY_CLAUSES = 14, 5
 NOT_PLAIN = re.compile(rf"\d|[>}}]|{HINT.pattern}")
 
@@ -45,6 +46,7 @@ class Translating:
     engine: Engine
     segmenter: Segmenter
     reading: Reading
+    target: str | None  # the language of sentences without a tag
     settings: dict[str, Any]
     batch_size: int | None = None
     alternatives: int | None = None  # of each sentence, which then stays whole and keeps the model's ranking
@@ -167,7 +169,10 @@ class Translating:
         if not choices:
             return
         places = [(text, place) for text in choices for place in choice_branches(text)]
-        messages = [choices[text].tag + text[start:end].replace("#", COUNT) for text, (start, end) in places]
+        messages = [
+            choices[text].tag + text[start:end].replace("#", COUNT if COUNTING.search(text) else "#")
+            for text, (start, end) in places
+        ]
         inner = replace(self, settings=self.settings | {"num_return_sequences": 1}, alternatives=None)
         translated = {text: text for text in choices}
         for (text, (start, end)), found in reversed(list(zip(places, inner.texts(messages), strict=True))):
@@ -264,11 +269,10 @@ class Translating:
             link_words(
                 words, Source(sentence.plain.text, {}), weights, self._token_places(sentence, rank, output)
             )
-        facts = self.engine.facts
         restoration = Restoration(
             sentence,
             words,
-            (language_code(facts.source_language), language_code(facts.target_language)),
+            (language_code(self.segmenter.language), language_code(sentence.tag.strip("<> ") or self.target)),
             may_ask_again,
         )
         # Where settings leave no room for a single word, the source is better than a hole.

@@ -9,6 +9,7 @@ from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.decoding import Choice
 from vanilla_transformer.translation import doubts, streams
 from vanilla_transformer.translation.codec import Codec, make_codec
+from vanilla_transformer.translation.directions import choose_direction, directions_of
 from vanilla_transformer.translation.engine import PRECISIONS, Engine, LiveEngine
 from vanilla_transformer.translation.faithful.glossary import Glossary, Tables, as_memory
 from vanilla_transformer.translation.file_job import FileJob
@@ -17,7 +18,8 @@ from vanilla_transformer.translation.reviewing import Review, Translation, alter
 from vanilla_transformer.translation.segments import Reading, Segmenter
 from vanilla_transformer.translation.translating import Translating
 
-OWN_OPTIONS = {"batch_size", *(field.name for field in fields(Reading))}
+READING_OPTIONS = {field.name for field in fields(Reading)}
+OWN_OPTIONS = {"batch_size", "source", "target", *READING_OPTIONS}
 
 
 class Translator:
@@ -29,7 +31,9 @@ class Translator:
     glossary      terms to enforce, as a dict or a corpus. One that maps to itself is left untranslated.
     memory        translations to return for exact matches, as a dict or a corpus
     join_lines    join the lines of each hard-wrapped paragraph
-    language_tag  for a multilingual OPUS-MT model: the target language of texts that name none
+    target        for a model that writes several languages: that of texts which start with no tag
+    source        for a model that reads several: it decides how sentences are split and numbers are read
+    language_tag  the target, as one of the model's own tags
     beam_margin   drop hypotheses that are that many nats behind the best: faster, but inexact
     """
 
@@ -66,7 +70,7 @@ class Translator:
         self.engine, self._codec, self._tokenizer, self.precision = engine, codec, tokenizer, engine.precision
         facts = engine.facts
         self._segmenter = Segmenter(codec, facts.source_language, facts.position_limit)
-        self._tables = Tables(facts.source_language, facts.target_language)
+        self._segmenters, self._tables = {facts.source_language: self._segmenter}, dict[Any, Tables]()
 
     @property
     def model(self) -> Any:
@@ -76,6 +80,11 @@ class Translator:
     @property
     def tokenizer(self) -> Any:
         return self.engine.tokenizer if self._tokenizer is None else self._tokenizer  # type: ignore[attr-defined]
+
+    @property
+    def directions(self) -> list[tuple[str | None, str | None]]:
+        """Each source language with a target language that the model has for it. None where it names none."""
+        return directions_of(self.engine.facts, self._codec.language_tags)
 
     @property
     def backend(self) -> Choice:
@@ -183,13 +192,29 @@ class Translator:
             settings.pop("num_beams", None)
         if settings.setdefault("num_return_sequences", 1) != 1:
             raise UserError("translate gives one translation of each text: call n_best for several.")
-        own = {name: options[name] for name in options.keys() & OWN_OPTIONS - {"batch_size"}}
+        own = {name: options[name] for name in options.keys() & READING_OPTIONS}
         if own.get("raw") and (own.get("glossary") is not None or own.get("memory") is not None):
             raise UserError("A raw translation is the model's own: leave out the glossary and the memory.")
+        source, target, own["language_tag"] = choose_direction(
+            self.engine.facts,
+            self._codec.language_tags,
+            options.get("source"),
+            options.get("target"),
+            own.get("language_tag"),
+        )
+        if source not in self._segmenters:
+            self._segmenters[source] = Segmenter(self._codec, source, self.engine.facts.position_limit)
+        tables = self._tables.setdefault((source, target), Tables(source, target))
         for name, build in (("glossary", Glossary), ("memory", as_memory)):
-            own[name] = self._tables.get(own.get(name), build, name)  # type: ignore[arg-type]
+            own[name] = tables.get(own.get(name), build, name)  # type: ignore[arg-type]
         return Translating(
-            self.engine, self._segmenter, Reading(**own), settings, options.get("batch_size"), alternatives
+            self.engine,
+            self._segmenters[source],
+            Reading(**own),
+            target,
+            settings,
+            options.get("batch_size"),
+            alternatives,
         )
 
 

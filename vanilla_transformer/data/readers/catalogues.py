@@ -8,7 +8,13 @@ from typing import Any
 from babel.messages.catalog import Catalog
 from babel.messages.pofile import PoFileError, PoFileParser
 
-from vanilla_transformer.data.readers.columns import SAMPLE_ROWS, CorpusQuery, Pair, choose_columns
+from vanilla_transformer.data.readers.columns import (
+    SAMPLE_ROWS,
+    CorpusQuery,
+    LanguagesNotFound,
+    Pair,
+    choose_columns,
+)
 from vanilla_transformer.data.readers.containers import (
     CorpusFile,
     check_loadable,
@@ -75,7 +81,7 @@ def read_gettext(file: CorpusFile, query: CorpusQuery) -> Iterator[Pair]:
     if query.languages and parse_language(language):
         fits = [same_language(name, language) for name in query.languages]
         if not any(fits):
-            raise UserError(f"{file} translates into {language}: give that as --source or --target.")
+            raise LanguagesNotFound(f"{file} translates into {language}: give that as --source or --target.")
         source, target = (0, 1) if fits[1] else (1, 0)
     else:
         source, target = choose_columns(["msgid", "msgstr"], pairs[:SAMPLE_ROWS], query)

@@ -24,6 +24,10 @@ FILLER = re.compile(
 REMARK = re.compile(r"(?<=\w) ?[(（][^(（]*[)）] ?$")  # "English (US)"
 
 
+class LanguagesNotFound(UserError):
+    """The corpus may be sound, but does not hold what was asked for."""
+
+
 @dataclass(frozen=True)
 class CorpusQuery:
     """What the user asked for. `source` and `target` are languages, column names or column numbers."""
@@ -34,6 +38,7 @@ class CorpusQuery:
     encoding: str | None = None
     split: str | None = None
     holds_terms: bool = False  # single words look like labels, and do not show their language
+    must_confirm: bool = False  # columns that name no language count only if their text shows it
     notes: list[str] = field(default_factory=list, repr=False)  # what readers have to tell the user
 
     @property
@@ -47,7 +52,7 @@ class CorpusQuery:
         asked = [repr(name) for name in (self.source, self.target) if name]
         names = [repr(column if len(column) <= 40 else column[:37] + "...") for column in columns]
         listed = ", ".join(names[:LISTED_COLUMNS]) + (", ..." if names[LISTED_COLUMNS:] else "")
-        return UserError(
+        return LanguagesNotFound(
             f"Cannot tell which columns of {self.corpus} are {' and '.join(asked) or 'source and target'}. "
             f"It has {listed or 'none'}: {fix} with --source and --target."
         )
@@ -131,6 +136,11 @@ def orient(columns: tuple[int, int], sample: Sequence[Sequence[str]], query: Cor
     if swapped - as_given > 0.5:
         columns, first, second = columns[::-1], second, first
     if query.languages and min(first[0], second[1]) < 0.5:
+        if query.must_confirm:
+            raise LanguagesNotFound(
+                f"{query.corpus} names no languages, and its text is not clearly {query.source} and "
+                f"{query.target}: give its columns a header."
+            )
         query.notes.append(
             "it names no languages, and its text does not confirm them: "
             f"column {columns[0] + 1} is read as {query.source}, {columns[1] + 1} as {query.target}."

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from xml.sax.saxutils import unescape
 
-from vanilla_transformer.data.readers.columns import CorpusQuery, Pair, choose_columns, matching_columns
+from vanilla_transformer.data.readers.columns import (
+    CorpusQuery,
+    LanguagesNotFound,
+    Pair,
+    choose_columns,
+    matching_columns,
+)
 from vanilla_transformer.data.readers.containers import (
     CorpusFile,
     check_loadable,
@@ -58,7 +64,7 @@ def choose_files(files: Sides, query: CorpusQuery) -> list[CorpusFile]:
     try:
         return [files[sides[index]] for index in choose_columns(sides, [], query)]
     except UserError as error:
-        raise UserError(
+        raise LanguagesNotFound(
             f"Cannot tell which two files of {query.corpus} to pair. There are "
             f"{', '.join(file.name for file in files.values())}: give two endings as --source and --target."
         ) from error

@@ -116,3 +116,6 @@ class Progress(TrainerCallback):
             self.bar.set_postfix_str(f"{position}, loss {logs['loss']:.3f}", refresh=False)
         if "eval_bleu" in logs:
             say(f"At {position}: validation BLEU {logs['eval_bleu']:.2f}, loss {logs['eval_loss']:.3f}")
+            for name, value in logs.items():
+                if name.startswith("eval_bleu "):
+                    say(f"  {name.removeprefix('eval_bleu ')}: BLEU {value:.2f}")

@@ -10,7 +10,9 @@ from vanilla_transformer.errors import UserError
 
 SAVE_INTERVAL_SECONDS = 30
 SAVE_TIME_SHARE = 0.02  # a large model is saved less often
-FINAL_VALIDATIONS = 2.3  # time to keep back: the last weights and their average are validated
+# Time to keep back: the last weights and their average are validated, and a beam finds the length penalty.
+FINAL_VALIDATIONS = 4
+VALIDATION_TIME_SHARE = 0.05
 STEPS_TO_KNOW_THE_PACE = 10
 UNTRAINED_VALIDATION_COST = 3  # training tokens per validation token: a young model writes long outputs
 
@@ -80,4 +82,11 @@ class Clock:
         saving = self.latest.get("saving", 0)
         time_left = self.deadline - now - FINAL_VALIDATIONS * validation - 2 * saving
         save_is_due = now - self.last_saved > max(SAVE_INTERVAL_SECONDS, saving / SAVE_TIME_SHARE)
-        return time_left / step, time_left > validation, save_is_due
+        # Those at the end are certain, and the others share what they leave.
+        spare = VALIDATION_TIME_SHARE * self.budget - FINAL_VALIDATIONS * validation
+        is_affordable = self.total["validation"] + validation <= spare * min(1, self.elapsed / self.budget)
+        return (
+            time_left / step,
+            self.budget == math.inf or (time_left > validation and is_affordable),
+            save_is_due,
+        )

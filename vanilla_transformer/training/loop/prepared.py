@@ -1,10 +1,13 @@
 """From a request and its pairs to everything that the trainer needs."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
@@ -13,7 +16,9 @@ from vanilla_transformer.data.preparation import count_overlap, encode_corpus, l
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
+from vanilla_transformer.text.languages import bracketed_tag, tag_for
 from vanilla_transformer.training.loop import imported
+from vanilla_transformer.training.loop.anchoring import Anchor
 from vanilla_transformer.training.loop.building import Start, load_start, rebuild
 from vanilla_transformer.training.loop.collating import PaddedPairs
 from vanilla_transformer.training.loop.validation import Validation
@@ -22,7 +27,7 @@ from vanilla_transformer.training.plan import recipes
 from vanilla_transformer.training.plan.arguments import planned_options
 from vanilla_transformer.training.plan.machine import Machine
 from vanilla_transformer.training.plan.request import Request
-from vanilla_transformer.training.plan.splits import Splits
+from vanilla_transformer.training.plan.splits import Part, Splits, joined, name_of
 from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results.resuming import RunState
 from vanilla_transformer.translation.codec import make_codec
@@ -39,6 +44,10 @@ class Prepared:
     validation: Validation
     state: RunState
     steps_per_epoch: int
+    is_fine_tuning: bool
+    anchor: Anchor | None
+    late_pairs: list[dict[str, Any]]  # validation pairs that join the training ones
+    monolingual: list[str]
     counts: dict[str, Any]  # of pairs and tokens, for the summary
 
 
@@ -49,9 +58,10 @@ def prepare(
     machine: Machine,
     base: Start | None,
     checkpoint: Path | None,
+    monolingual: list[str],
 ) -> Prepared:
     """Start from `checkpoint` when resuming, else from `base` when fine-tuning, else from scratch."""
-    pairs, validation_pairs, passed_over = splits
+    pairs, passed_over = joined(splits.training), splits.passed_over
     if passed_over:
         say(
             f"Time: --max-minutes {request.max_minutes:g} is too short for the whole corpus, so "
@@ -61,23 +71,22 @@ def prepare(
     config, tokenizer = (
         (start[0].config, start[1]) if start else _new_config_and_tokenizer(request, pairs, machine)
     )
+    if not (base and base[0].config.directions):  # a model keeps the directions that it is not tuned on
+        config.source_language, config.target_language = request.languages
+        config.directions = request.directions if len(request.all_directions) > 1 else None
 
-    if base and (request.language_tag or not checkpoint):  # a run that began without tags goes on so
-        known = imported.known_tags(tokenizer)
-        pairs = imported.with_tags(pairs, request.language_tag, known)
-        validation_pairs = imported.with_tags(validation_pairs, request.language_tag, known)
-
+    training, held_out = (
+        [part._replace(pairs=_tagged(part, request, tokenizer, bool(checkpoint))) for part in parts]
+        for parts in (splits.training, splits.validation)
+    )
     max_tokens = min(recipes.MAX_SENTENCE_TOKENS, config.position_limit or recipes.MAX_SENTENCE_TOKENS)
-    encoded, left_out = encode_corpus(pairs, tokenizer, max_tokens)
-    encoded, unknown = imported.without_unknown_text(encoded, tokenizer)
-    if sum(unknown.values()) > len(encoded) and not checkpoint:
-        raise UserError(
-            f"The model cannot spell most of this corpus ({_list_reasons(unknown)}): "
-            "fine-tune a model for these languages, or train one from scratch."
-        )
-    left_out |= unknown
-    _report_left_out(len(encoded), left_out, max_tokens)
-    validation = Validation(validation_pairs, tokenizer, max_tokens)
+    encoded, kept, left_out = _encoded(training, tokenizer, max_tokens, may_refuse=not checkpoint)
+    left_out = dict(splits.left_out) | left_out
+    _report_left_out(kept, left_out, max_tokens)
+    for part in training if len(training) > 1 else ():
+        say(f"  {name_of(part, training)}: {len(part.pairs):,} pairs, each {part.weight:.3g} times an epoch")
+    validation = Validation({name_of(part, held_out): part.pairs for part in held_out}, tokenizer, max_tokens)
+    late_pairs = list(validation.pairs) if splits.joins_later else []
     lengths = encoded.with_format("arrow", columns=["source_length", "target_length"])[:]
     source_lengths, target_lengths = (lengths[f"{side}_length"].to_numpy() for side in ("source", "target"))
     corpus_tokens = int(target_lengths.sum(dtype=np.int64))
@@ -98,6 +107,8 @@ def prepare(
             corpus_tokens=corpus_tokens,
             max_minutes=request.max_minutes,
             fine_tuning=request.fine_tuning,
+            has_monolingual_text=bool(monolingual),
+            held_out_share=len(late_pairs) / len(encoded),
         )
         tokens_per_pair = max(source_lengths.mean(), target_lengths.mean())
         given = planned_options(request.options, tokens_per_pair)
@@ -109,14 +120,23 @@ def prepare(
 
     if state.plan.both_ways_share and not recipes.can_go_both_ways(config):
         raise UserError(
-            "both_ways_share needs one vocabulary for both languages, and a start token that is not the "
-            "end token: leave it at 0."
+            "both_ways_share needs one vocabulary for both languages, one target language, and a start "
+            "token that is not the end token: leave it at 0."
         )
     variations = _variations(state.plan, encoded, tokenizer, max_tokens)
     validation.shrink_to(state.plan.validation_tokens)
-    overlap = count_overlap(pairs, validation_pairs)
-    _report_validation(len(validation), len(validation_pairs), overlap)
-    config.source_language, config.target_language = request.source, request.target
+    overlap = count_overlap(joined(training), joined(held_out))
+    _report_validation(len(validation), sum(len(part.pairs) for part in held_out), overlap)
+    if monolingual and not 0 < state.plan.both_ways_share <= state.plan.addition_start:
+        raise UserError(
+            "Back-translation needs the default recipe's phase in both directions, before addition_start."
+        )
+    anchor = None
+    if base and state.plan.anchor_weight:
+        tokens = (state.plan.max_steps or math.inf) * state.plan.batch_tokens
+        anchor = Anchor(
+            base[0], make_codec(tokenizer), imported.known_tags(tokenizer), tokens, arguments.device
+        )
     set_seed(arguments.seed)
     return Prepared(
         model=_build_model(request, config, state.plan, start[0] if start else None),
@@ -126,8 +146,12 @@ def prepare(
         validation=validation,
         state=state,
         steps_per_epoch=steps_per_epoch,
+        is_fine_tuning=bool(base),
+        anchor=anchor,
+        late_pairs=late_pairs if state.plan.addition_share else [],
+        monolingual=monolingual,
         counts={
-            "training_pairs": len(encoded),
+            "training_pairs": kept,
             "target_tokens": corpus_tokens,
             "left_out": left_out | ({"no time to train on": passed_over} if passed_over else {}),
             "overlap": overlap,
@@ -139,12 +163,50 @@ def _new_config_and_tokenizer(
     request: Request, pairs: Dataset, machine: Machine
 ) -> tuple[VanillaTransformerConfig, PreTrainedTokenizerBase]:
     preset = request.preset or recipes.choose_preset(request.recipe, len(pairs), machine, request.max_minutes)
-    tokenizer = learn_tokenizer(
-        pairs, request.vocab_size or recipes.choose_vocab_size(request.recipe, len(pairs), preset)
-    )
+    targets = sorted({str(target) for _, target in request.all_directions})
+    size = request.vocab_size or recipes.choose_vocab_size(request.recipe, len(pairs), preset)
+    tokenizer = learn_tokenizer(pairs, size, list(map(bracketed_tag, targets)) if targets[1:] else [])
     changes = ", ".join(f"{name}={value}" for name, value in request.config_settings.items())
     say(f"Preset: {preset}" + (f", with {changes}" if changes else ""))
     return request.new_config(preset, len(tokenizer)), tokenizer
+
+
+def _tagged(part: Part, request: Request, tokenizer: PreTrainedTokenizerBase, is_resumed: bool) -> Dataset:
+    """With the tag of its target language before each source, if the model has tags."""
+    known = imported.known_tags(tokenizer)
+    tag = request.language_tag or (tag_for(part.direction[1], known) if known[1:] else None)
+    if not tag and len({target for _, target in request.all_directions}) > 1:
+        choice = f"it has {' '.join(known)}" if known else "it writes one language"
+        raise UserError(
+            f"The model has no tag for {part.direction[1]} ({choice}): train a new one for these directions."
+        )
+    # A run that began without tags goes on so.
+    return imported.with_tags(part.pairs, tag, known) if tag or not is_resumed else part.pairs
+
+
+def _encoded(
+    parts: list[Part], tokenizer: PreTrainedTokenizerBase, max_tokens: int, may_refuse: bool
+) -> tuple[Dataset, int, dict[str, int]]:
+    """An epoch, with each part as often as its weight says. Then the different pairs, and those left out."""
+    tables, kept, left_out = [], 0, Counter[str]()
+    for part in parts:
+        encoded, unfit = encode_corpus(part.pairs, tokenizer, max_tokens)
+        encoded, unknown = imported.without_unknown_text(encoded, tokenizer)
+        if sum(unknown.values()) > len(encoded) and may_refuse:
+            raise UserError(
+                f"The model cannot spell most of this corpus ({_list_reasons(unknown)}): "
+                "fine-tune a model for these languages, or train one from scratch."
+            )
+        left_out.update(unfit | unknown)
+        table, kept = encoded.with_format("arrow")[:], kept + len(encoded)
+        is_drawn = np.random.default_rng(0).random(len(table)) < part.weight % 1
+        tables += [table] * int(part.weight) + [table.filter(is_drawn)]
+    # Without a fingerprint, `datasets` would make one from all the data.
+    return (
+        encoded if len(parts) == 1 else Dataset(pa.concat_tables(tables), fingerprint="epoch"),
+        kept,
+        left_out,
+    )
 
 
 def _variations(

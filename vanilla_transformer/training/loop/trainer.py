@@ -26,13 +26,24 @@ from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.loop.collating import both_ways
+from vanilla_transformer.training.loop.late_data import LateData
 from vanilla_transformer.training.loop.muon import Muon
 from vanilla_transformer.training.loop.prepared import Prepared
 from vanilla_transformer.training.loop.validation import Diverged
+from vanilla_transformer.training.processes import say
+from vanilla_transformer.training.results.length_penalty import choose_length_penalty
 from vanilla_transformer.training.results.output import OutputFolder
 from vanilla_transformer.training.results.resuming import list_checkpoints, seal
-from vanilla_transformer.training.results.selection import Scores, is_better
-from vanilla_transformer.training.results.verdict import measure_learning
+from vanilla_transformer.training.results.selection import (
+    STARTING_WEIGHTS,
+    Scores,
+    describe,
+    is_better,
+    is_clearly_lower,
+)
+from vanilla_transformer.training.results.verdict import CLEAR_BLEU, measure_learning
+
+ANCHOR_TOKENS = 1000  # in a step, at most
 
 
 class TranslationTrainer(Seq2SeqTrainer):
@@ -55,6 +66,7 @@ class TranslationTrainer(Seq2SeqTrainer):
         self.last_good_weights = [weight.clone() for weight in self.weights]
 
         saves_by_clock = not options.keys() & {"save_steps", "save_strategy"}
+        self.notes, self.late_data = run.state.notes, LateData(run, clock, self._score)
         self.pace = Pace(run.state, clock, saves_by_clock)
         self.add_callback(self.pace)
         self.add_callback(SetEpoch(run.sampler, run.steps_per_epoch))
@@ -64,6 +76,10 @@ class TranslationTrainer(Seq2SeqTrainer):
         """Train to the end and leave the chosen weights in the model. Returns how that went."""
         if self.clock.budget < math.inf:  # the first search may compile kernels, so count that time now
             self.run.validation.warm_up(self.model)
+        if self.run.is_fine_tuning and checkpoint is None:
+            self.notes["before"] = self._score()
+            self.selection.note_validation(self.model, self.notes["before"], 0)
+            say(f"Before fine-tuning: validation {describe(self.notes['before'])}")
         self.args.eval_on_start &= checkpoint is None  # an unbroken run would not validate here
         step_tokens = self.run.counts["target_tokens"] / self.run.steps_per_epoch
         self.clock.start_training(self.schedule.progress, self.run.validation.tokens / step_tokens)
@@ -81,14 +97,24 @@ class TranslationTrainer(Seq2SeqTrainer):
             for weight, good in zip(self.weights, self.last_good_weights, strict=True):
                 weight.copy_(good)
             with suppress(Diverged):
-                self.selection.note_validation(self.model, self._score(), self.state.global_step - 1)
+                self._note_validation(self._score(), self.state.global_step - 1)
         weights, scores = self._choose_weights(may_average=ending != "diverged")
         position = {
             "steps": self.state.global_step,
             "epochs": self.state.global_step / self.run.steps_per_epoch,
         }
         learning = measure_learning(self.model, self.run.pairs.unvaried())
-        return position | {"ending": ending, "weights": weights, "scores": scores, "learning": learning}
+        found: dict[str, Any] = {"ending": ending, "weights": weights, "scores": scores, "learning": learning}
+        found |= {f"scores_{name}": self.notes[name] for name in ("before", "unseen") if name in self.notes}
+        if "back_translations" in self.notes:
+            found["back_translated"] = int((self.notes["back_translations"][1] > 0).sum())
+        if self.plan.fits_length_penalty and scores.get("bleu", 0) >= CLEAR_BLEU / 2:
+            with self.clock.timing("validation"):
+                found["length_penalty"] = choose_length_penalty(self.model, self.run.validation)
+            self.model.generation_config.length_penalty = (
+                found["length_penalty"] or self.model.generation_config.length_penalty
+            )
+        return position | found
 
     def _ending(self) -> str:
         if self.state.global_step < self.schedule.last_step:
@@ -97,15 +123,41 @@ class TranslationTrainer(Seq2SeqTrainer):
 
     def _choose_weights(self, may_average: bool) -> tuple[str, Scores]:
         selection = self.selection
-        if may_average and (selection.average.count > 1 or self.plan.always_average):
+        if (
+            may_average
+            and not self._has_done_harm()
+            and (selection.average.count > 1 or self.plan.always_average)
+        ):
             self.model.load_state_dict(selection.average.weights)
             scores = self._score()
-            if self.plan.always_average or is_better(scores, than=selection.best_scores):
+            if self.plan.always_average or (
+                is_better(scores, than=selection.best_scores) and self._is_no_worse(scores)
+            ):
                 return f"the average of the last {selection.average.count} snapshots", scores
         if not selection.best_weights:
             return "the last weights with a finite training loss", {}
         self.model.load_state_dict(selection.best_weights)
-        return f"the weights of step {selection.best_step}", selection.best_scores
+        is_start = selection.best_step == 0 and self.run.is_fine_tuning
+        return (
+            STARTING_WEIGHTS if is_start else f"the weights of step {selection.best_step}",
+            selection.best_scores,
+        )
+
+    def _note_validation(self, scores: Scores, step: int) -> None:
+        """Where validation pairs are to join the training ones, only weights that have seen them count."""
+        is_early = self.run.late_pairs and "unseen" not in self.notes and not self.schedule.finished
+        if self._is_no_worse(scores) and not self._has_done_harm() and not is_early:
+            self.selection.note_validation(self.model, scores, step)
+
+    def _is_no_worse(self, scores: Scores) -> bool:
+        return "before" not in self.notes or scores["bleu"] >= self.notes["before"]["bleu"]
+
+    def _has_done_harm(self) -> bool:
+        """By the last scores on validation pairs that the model had not seen."""
+        before, unseen = self.notes.get("before"), self.notes.get("unseen")
+        return bool(
+            before and unseen and is_clearly_lower(unseen, before) and unseen["loss"] > before["loss"]
+        )
 
     # Steps
 
@@ -125,6 +177,9 @@ class TranslationTrainer(Seq2SeqTrainer):
     def get_batch_samples(self, batches: Iterator[dict[str, Tensor]], *args: Any) -> Any:
         if self.schedule.progress < self.plan.both_ways_share:  # before Trainer counts the labels
             batches = (both_ways(batch, self.model) for batch in batches)
+        elif self.plan.addition_share and self.schedule.progress >= self.plan.addition_start:
+            seed = [self.args.seed, self.state.global_step, self.args.process_index]
+            batches = self.late_data.added_to(batches, seed, self.state.global_step)
         return super().get_batch_samples(batches, *args)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
@@ -153,6 +208,15 @@ class TranslationTrainer(Seq2SeqTrainer):
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
         with int16_products() if self.plan.precision == "int16" else nullcontext():
+            if (
+                self.run.anchor and self.accelerator.sync_gradients
+            ):  # once a step, and shared with what follows
+                seed = [self.args.seed, self.state.global_step, self.args.process_index]
+                with self.accelerator.no_sync(model):
+                    drift = self.run.anchor.loss(
+                        model.train(), min(self.plan.batch_tokens, ANCHOR_TOKENS), seed
+                    )
+                    self.accelerator.backward(self.plan.anchor_weight * drift)
             loss = super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.reduce(loss).isfinite():  # summed, so that all processes stop together
             raise Diverged
@@ -167,8 +231,9 @@ class TranslationTrainer(Seq2SeqTrainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         scores = self._score()
-        self.selection.note_validation(self.model, scores, self.state.global_step)
+        self._note_validation(scores, self.state.global_step)
         metrics = {f"eval_{name}": scores[name] for name in ("bleu", "chrf", "loss", "segments")}
+        metrics |= {f"eval_bleu {name}": own["bleu"] for name, own in scores.get("sets", {}).items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

@@ -67,10 +67,12 @@ class Variations:
             for token in source
             if self.lexicon.get(token) in target
         ]
-        pair: Pair = tuple(self.codec.decode([source, target]))  # type: ignore[assignment]
+        tag = source[:1] if self.spelling[source[0]] in self.codec.language_tags else []
+        pair: Pair = tuple(self.codec.decode([source[len(tag) :], target]))  # type: ignore[assignment]
         for change in changes:
             pair = change(pair, words, chance)
         new_source, new_target = self.codec.encode(list(pair))
+        new_source = tag + new_source
         fits = max(len(new_source), len(new_target)) <= self.max_tokens
         return (new_source, new_target) if fits else (source, target)
 

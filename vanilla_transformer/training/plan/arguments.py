@@ -51,11 +51,13 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "a number above 0, up to 1": (lambda value: 0 < value <= 1, "decay_share warmup_share"),
     "a number from 0 to below 1": (
         lambda value: 0 <= value < 1,
-        "dropout label_smoothing both_ways_share adam_beta1 adam_beta2 " + " ".join(VARIATIONS),
+        "dropout label_smoothing both_ways_share addition_start adam_beta1 adam_beta2 "
+        + " ".join(VARIATIONS),
     ),
     "a number from 0 up": (
         lambda value: value >= 0,
-        "warmup_steps weight_decay max_grad_norm adam_epsilon patience muon_block_rows",
+        "warmup_steps weight_decay max_grad_norm adam_epsilon patience muon_block_rows anchor_weight "
+        "addition_share",
     ),
 }
 

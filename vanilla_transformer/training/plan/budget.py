@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from vanilla_transformer.data.pairs import as_dataset, as_table
+from vanilla_transformer.data.pairs import as_table
 from vanilla_transformer.data.preparation import TOKENIZER_SAMPLE_BYTES
 from vanilla_transformer.training.plan.machine import Machine
 
@@ -28,13 +28,20 @@ def affordable_bytes(minutes: float, machine: Machine, parameters: int) -> int:
     return int(max(LEAST_BYTES, min(trainable, preparable)))
 
 
-def sample_to(pairs: Dataset, most_bytes: int | None) -> Dataset:
-    """Pairs from all over the corpus, with about that much text. The same ones in every run."""
-    if most_bytes is None:
-        return pairs
-    table = as_table(pairs)
-    text_bytes = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in table.columns)
-    if text_bytes <= most_bytes:
-        return pairs
-    chosen = np.random.default_rng(SAMPLE_SEED).random(len(table)) < most_bytes / text_bytes
-    return as_dataset(table.filter(chosen).combine_chunks())
+def text_bytes(pairs: Dataset) -> int:
+    return sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in as_table(pairs).columns)
+
+
+def shares_of(most_bytes: int | None, sizes: list[int]) -> list[int | None]:
+    """Equal ones, but a small corpus leaves the rest of its share to the larger ones."""
+    shares: list[int | None] = [None] * len(sizes)
+    for done, place in enumerate(np.argsort(sizes) if most_bytes else ()):
+        shares[place] = ((most_bytes or 0) - sum(filter(None, shares))) // (len(sizes) - done)
+        shares[place] = min(sizes[place], shares[place] or 0)
+    return shares
+
+
+def sample_rows(pairs: Dataset, most_bytes: int | None) -> np.ndarray:
+    """True for pairs from all over the corpus, with about that much text. The same ones in every run."""
+    share = 1 if most_bytes is None else most_bytes / max(1, text_bytes(pairs))
+    return np.random.default_rng(SAMPLE_SEED).random(len(pairs)) < share

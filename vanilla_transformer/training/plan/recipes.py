@@ -18,6 +18,8 @@ CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16", 
 MAX_SENTENCE_TOKENS = 256  # longer pairs are left out of training
 MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
 MAX_VALIDATION_PAIRS = 3000
+FEW_PAIRS = 2000  # in fine-tuning on no more than these, none stays held out
+MOST_REPEATS, MOST_SAMPLED_UP = 1000, 20
 MUON_SHARE = 0.05  # of a step's arithmetic
 UNTIMED_MINUTES = 12 * 60  # a run with no limit is planned to take no longer than this
 
@@ -43,6 +45,8 @@ class Workload:
     corpus_tokens: int  # target tokens in an epoch
     max_minutes: float | None = None
     fine_tuning: bool = False
+    has_monolingual_text: bool = False
+    held_out_share: float = 0.0  # beside the training pairs, of those that are to join them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,9 @@ class Plan:
     noise_share: float = 0.0
     name_share: float = 0.0
     term_share: float = 0.0
+    anchor_weight: float = 0.0  # of staying close to the starting model: see loop/anchoring.py
+    addition_start: float = 0.0  # the share of the run after which loop/late_data.py adds to the batches
+    addition_share: float = 0.0  # the tokens that it adds, beside those of a batch
     precision: str  # of the matrix products; the weights stay in fp32
 
     batch_tokens: int  # on each side, on one device
@@ -83,13 +90,20 @@ class Plan:
     average_count: int  # snapshots to average; the last is taken at the end of the run
     average_spacing: float  # the share of the run between two snapshots
     always_average: bool  # even if other weights validate better
+    fits_length_penalty: bool = False
 
 
 PLAN_FIELDS = frozenset(field.name for field in fields(Plan))
 
 
-def held_out_pairs(pairs: int) -> int:
-    return _clamp(pairs / 20, 1, 1000)
+def held_out_pairs(pairs: int, parts: int = 1, joins_later: bool = False) -> int:
+    """Of one of several parts. Pairs that are trained on later can be spared more easily."""
+    return _clamp(pairs / (5 if joins_later else 20), 1, max(300, 1000 // parts))
+
+
+def sampling_up(size: float, largest: float) -> float:
+    """A small part's pairs are repeated, though not until it is as large as the largest."""
+    return min(MOST_SAMPLED_UP, math.sqrt(largest / max(1, size)))
 
 
 def choose_preset(recipe: str, pairs: int, machine: Machine, max_minutes: float | None) -> str:
@@ -113,7 +127,8 @@ def choose_vocab_size(recipe: str, pairs: int, preset: str) -> int:
 
 
 def can_go_both_ways(config: VanillaTransformerConfig) -> bool:
-    return config.target_vocab_size is None and config.decoder_start_token_id != config.eos_token_id
+    has_tags = config.target_language == "mul"
+    return not (has_tags or config.target_vocab_size or config.decoder_start_token_id == config.eos_token_id)
 
 
 def count_parameters(config: VanillaTransformerConfig) -> int:
@@ -133,6 +148,8 @@ def plan_batches(recipe: str, work: Workload, given: dict[str, Any]) -> tuple[in
         step_tokens = min(25_000, work.corpus_tokens)
     else:
         step_tokens = _clamp(3.5 * math.sqrt(min(work.corpus_tokens, _affordable_tokens(work))), 1000, 25_000)
+        if work.fine_tuning:  # a few corrections need many steps
+            step_tokens = min(step_tokens, max(MAX_SENTENCE_TOKENS, work.corpus_tokens // 8))
         if step_tokens <= MAX_BATCH_TOKENS or "batch_tokens" in given:
             return given.get("batch_tokens", step_tokens), given.get("gradient_accumulation_steps", 1)
     # A large step keeps its size, however it is shared among processes and accumulated batches.
@@ -211,6 +228,8 @@ def _default(
     # Measured at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
     width = max(1, work.config.d_model / 128)
     learning_rate = 0.004 / width
+    # Only with many epochs.
+    both_ways_share = round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2) * can_go_both_ways(work.config)
     plan = Plan(
         optimizer="muon",
         muon_block_rows=_muon_block_rows(work, work.corpus_tokens * epochs / steps),
@@ -218,7 +237,7 @@ def _default(
         weight_decay=_weight_decay(given.get("learning_rate", learning_rate), steps / epochs),
         max_grad_norm=1.0,
         dropout=_dropout(epochs, count_parameters(work.config) / work.corpus_tokens),
-        both_ways_share=round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2),  # only with many epochs
+        both_ways_share=both_ways_share,
         warmup_steps=math.ceil(min(100 * width, steps / 5)),
         warmup_share=0.2,
         decay_share=0.6,
@@ -231,12 +250,19 @@ def _default(
     if work.fine_tuning:  # move gently, and do not decay what the checkpoint already knows
         return replace(
             plan,
-            learning_rate=plan.learning_rate / 5,
+            optimizer="adam",
+            learning_rate=plan.learning_rate / 4,
+            anchor_weight=4.0,
+            addition_start=0.5 * bool(work.held_out_share),
+            addition_share=round(2 * work.held_out_share, 3),  # they have half the run
             weight_decay=0.0,
             dropout=work.config.dropout,
             both_ways_share=0.0,
         )
-    return replace(plan, **VARIATIONS)  # type: ignore[arg-type]
+    if work.has_monolingual_text:  # the model is its own back-translator, once it has learned both ways
+        share = given.get("both_ways_share", 0.4)
+        plan = replace(plan, both_ways_share=share, addition_start=share, addition_share=1.0)
+    return replace(plan, fits_length_penalty=True, **VARIATIONS)  # type: ignore[arg-type]
 
 
 def _muon_block_rows(work: Workload, step_tokens: float) -> int:

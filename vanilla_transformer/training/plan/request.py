@@ -1,15 +1,19 @@
 """What the user asked `train` for, checked before any work is done."""
 
 import math
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
+from vanilla_transformer.data.cleaning import RULES
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 from vanilla_transformer.text.languages import bracketed_tag
 from vanilla_transformer.training.plan.arguments import INCIDENTAL, config_fields
-from vanilla_transformer.training.plan.recipes import RECIPES
+from vanilla_transformer.training.plan.recipes import MOST_REPEATS, RECIPES
+
+Direction = tuple[str | None, str | None]
 
 
 def config_class_of(model_class: Any) -> Any:
@@ -40,12 +44,16 @@ class Request:
     language_tag: str | None
     config_settings: dict[str, Any]
     options: dict[str, Any]  # of the plan and of Trainer
+    directions: Any = None  # such as ["en:de", "de:en"]
+    weights: Any = None  # of each corpus
+    keep: Any = ()  # the cleaning rules that are off
 
     def __post_init__(self) -> None:
         self.source, self.target = (
             None if name is None else str(name) for name in (self.source, self.target)
         )
         self.vocab_size = self.config_settings.pop("vocab_size", self.vocab_size)
+        self._check_corpora()
         if self.recipe not in RECIPES:
             raise UserError(f"There is no recipe {self.recipe!r}: choose {' or '.join(RECIPES)}.")
         if self.max_minutes is not None and not 0 < self.max_minutes < math.inf:
@@ -67,6 +75,43 @@ class Request:
                 raise UserError(f"{name} follows from the tokenizer that train learns: leave it out.")
         self.new_config(self.preset or "tiny", 1000 if self.vocab_size is None else self.vocab_size)
 
+    def _check_corpora(self) -> None:
+        self.keep = sorted({self.keep} if isinstance(self.keep, str) else {*(self.keep or ())})
+        self.keep = list(RULES) if "all" in self.keep else self.keep
+        for rule in {*self.keep} - {*RULES}:
+            raise UserError(f"There is no rule {rule!r} to turn off: choose among all, {', '.join(RULES)}.")
+        if self.weights is not None:
+            self.weights = list(self.weights)
+            are_numbers = all(
+                isinstance(weight, int | float) and 0 < weight < math.inf for weight in self.weights
+            )
+            if not (self.weights and are_numbers and max(self.weights) <= MOST_REPEATS * min(self.weights)):
+                raise UserError(
+                    f"--weights takes numbers above 0, of which none is over {MOST_REPEATS} times another."
+                )
+        if self.directions is None:
+            return
+        given = self.directions.split() if isinstance(self.directions, str) else self.directions
+        self.directions = list(dict.fromkeys(one if isinstance(one, str) else ":".join(one) for one in given))
+        for direction in self.directions or [""]:
+            if not re.fullmatch(r"([\w-]+):(?!\1$)[\w-]+", direction):
+                raise UserError(f"{direction!r} is no direction: give two languages, as in en:de.")
+        if self.source or self.target or self.language_tag:
+            raise UserError(
+                "--directions names the languages: leave out --source, --target and --language-tag."
+            )
+
+    @property
+    def all_directions(self) -> list[Direction]:
+        pairs = (direction.split(":") for direction in self.directions or ())
+        return [(source, target) for source, target in pairs] or [(self.source, self.target)]
+
+    @property
+    def languages(self) -> Direction:
+        """For the config. "mul" is ISO's code for several."""
+        sources, targets = map(set, zip(*self.all_directions, strict=True))
+        return sources.pop() if len(sources) == 1 else "mul", targets.pop() if len(targets) == 1 else "mul"
+
     @property
     def config_class(self) -> Any:
         return config_class_of(self.model_class)
@@ -85,4 +130,5 @@ class Request:
         }
         # Without its module, which is __main__ or not depending on how the script was started.
         settings["model_class"] = self.model_class and self.model_class.__name__
+        settings["keep"] = self.keep or None
         return settings.pop("config_settings") | options | settings

@@ -12,6 +12,7 @@ from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results import uploading, verdict
 from vanilla_transformer.training.results.output import OutputFolder
 from vanilla_transformer.training.results.resuming import list_checkpoints
+from vanilla_transformer.training.results.selection import STARTING_WEIGHTS, describe
 
 REJECTED = "rejected"
 
@@ -46,8 +47,12 @@ def deliver(
     folder.release(finished=True)
     if failure:
         raise UserError(f"{failure} {folder.path} keeps {summary['weights']}, which --overwrite replaces.")
-    scores = summary["scores"]
-    say(f"Kept {summary['weights']}: validation BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}.")
+    if "scores_before" in summary:
+        say(f"Before: validation {describe(summary['scores_before'])}")
+    seen = ", on pairs that it has trained on" * (
+        "scores_unseen" in summary and summary["weights"] != STARTING_WEIGHTS
+    )
+    say(f"Kept {summary['weights']}{seen}: validation {describe(summary['scores'])}")
     if not verdict.translates(summary):
         say(f"After {summary['steps']:,} steps the model does not translate yet: it needs a longer run.")
     say(f"Saved to {folder.path}" + (f" and uploaded to {hub_id}" if hub_id else ""))

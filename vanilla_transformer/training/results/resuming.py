@@ -2,9 +2,9 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -25,6 +25,9 @@ class RunState:
     plan: Plan
     schedule: Schedule
     selection: Selection
+    notes: dict[str, Any] = field(
+        default_factory=dict
+    )  # the scores before fine-tuning, and back-translations
 
     @classmethod
     def new(cls, plan: Plan) -> Self:
@@ -34,7 +37,12 @@ class RunState:
     def load(cls, checkpoint: Path) -> Self:
         saved = torch.load(checkpoint / RUN_STATE, map_location="cpu", weights_only=True)
         selection = saved["selection"] | {"average": WeightAverage(**saved["selection"]["average"])}
-        return cls(Plan(**saved["plan"]), Schedule(**saved["schedule"]), Selection(**selection))
+        return cls(
+            Plan(**saved["plan"]),
+            Schedule(**saved["schedule"]),
+            Selection(**selection),
+            saved.get("notes", {}),
+        )
 
     def save(self, checkpoint: Path) -> None:
         torch.save(asdict(self), checkpoint / RUN_STATE)

@@ -12,9 +12,30 @@ from vanilla_transformer.training.plan.recipes import Plan
 Scores = dict[str, Any]
 
 
+# Between two similar models, BLEU differs by chance by up to about this over the root of the segments.
+BLEU_NOISE = 20
+STARTING_WEIGHTS = "the starting weights, as none validated better"
+
+
 def is_better(scores: Scores, than: Scores) -> bool:
-    """Loss breaks ties, as when BLEU is still 0 or already 100."""
-    return not than or (scores["bleu"], -scores["loss"]) > (than["bleu"], -than["loss"])
+    """Later weights win, unless their BLEU is clearly lower, or both their BLEU and their loss are worse."""
+    if not than:
+        return True
+    return not is_clearly_lower(scores, than) and (
+        scores["bleu"] > than["bleu"] or scores["loss"] < than["loss"]
+    )
+
+
+def is_clearly_lower(scores: Scores, than: Scores) -> bool:
+    return scores["bleu"] < than["bleu"] - BLEU_NOISE / math.sqrt(scores["segments"])
+
+
+def describe(scores: Scores) -> str:
+    sets = "".join(
+        f"\n  {name}: BLEU {own['bleu']:.2f}, chrF {own['chrf']:.2f}"
+        for name, own in scores.get("sets", {}).items()
+    )
+    return f"BLEU {scores['bleu']:.2f}, chrF {scores['chrf']:.2f}.{sets}"
 
 
 @dataclass
