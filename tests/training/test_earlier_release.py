@@ -38,7 +38,9 @@ def test_a_checkpoint_gives_the_same_translations(beams):
     model, tokenizer = (auto.from_pretrained(FINISHED) for auto in (AutoModelForSeq2SeqLM, AutoTokenizer))
     outputs = model.generate(**tokenizer(texts["source"], padding=True, return_tensors="pt"), num_beams=beams)
     assert tokenizer.batch_decode(outputs, skip_special_tokens=True) == expected
-    assert Translator.from_pretrained(FINISHED).translate(texts["source"], num_beams=beams) == expected
+    assert (
+        Translator.from_pretrained(FINISHED).translate(texts["source"], num_beams=beams, raw=True) == expected
+    )
 
 
 def test_an_interrupted_run_resumes_with_all_its_state_and_ends_alike(tmp_path, monkeypatch):

@@ -72,7 +72,7 @@ def test_the_tag_goes_before_each_source_that_has_none(base, tmp_path, monkeypat
 )
 def test_a_corpus_that_does_not_suit_the_model_is_refused(base, tmp_path, rows, tag, words):
     with pytest.raises(UserError, match=words):
-        fine_tune(base, tmp_path, rows, language_tag=tag)
+        fine_tune(base, tmp_path, rows, language_tag=tag, target="mul")
     assert not list(tmp_path.iterdir())
 
 

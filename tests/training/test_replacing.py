@@ -48,7 +48,7 @@ def test_a_run_that_diverges_late_is_kept_beside_the_model(good, monkeypatch):
     before = contents(good)
     before_call(monkeypatch.setattr, "vanilla_transformer.training.loop.muon.Muon.step", 5, spoil)
     with pytest.raises(UserError, match="finite.*unchanged.*rejected"):
-        toy_train(good, from_checkpoint=good, overwrite=True)
+        toy_train(good, from_checkpoint=good, overwrite=True, optimizer="muon")
     assert before.items() < contents(good).items()
     load_checkpoint(good / "rejected")
 
@@ -64,5 +64,5 @@ def test_a_long_run_on_misaligned_sides_fails(tmp_path, monkeypatch):
     misaligned = Dataset.from_dict({"source": pairs["source"][1:], "target": pairs["target"][:-1]})
     monkeypatch.setattr(verdict, "LONGEST_TRIAL_STEPS", 50)
     with pytest.raises(UserError, match="ignores its source"):
-        toy_train(tmp_path, misaligned, max_steps=60, eval_steps=60, validation_tokens=100)
+        toy_train(tmp_path, misaligned, max_steps=60, eval_steps=60, validation_tokens=100, keep=["shifts"])
     assert json.loads((tmp_path / "training_summary.json").read_text())["steps"] == 60

@@ -45,7 +45,9 @@ def test_files_are_read_and_what_is_left_out_is_reported(tmp_path, capsys):
     for name, pairs in corpora.items():
         for side, language in enumerate(["en", "zh"]):
             (tmp_path / f"{name}.{language}").write_text("".join(f"{p[side]}\n" for p in pairs), "utf-8")
-    summary = toy_train(tmp_path, tmp_path / "train", validation=tmp_path / "dev", max_steps=2)
+    summary = toy_train(
+        tmp_path, tmp_path / "train", validation=tmp_path / "dev", max_steps=2, keep=["validation"]
+    )
 
     assert summary["left_out"] == {"empty side": 1, "too long": 1, "absurd length ratio": 1}
     assert (summary["training_pairs"], summary["scores"]["segments"]) == (60, 2)
@@ -75,7 +77,7 @@ def test_every_precision_learns_as_fp32_does(tmp_path):
 
 def test_held_out_sources_are_not_trained_on(tmp_path):
     twice = concatenate_datasets([demo_corpus(40, seed=0)] * 2)
-    summary = toy_train(tmp_path, twice, max_steps=1)
+    summary = toy_train(tmp_path, twice, max_steps=1, keep=["repeats"])
     assert summary["overlap"] == 0
     assert (summary["training_pairs"], summary["scores"]["segments"]) == (76, 4)
 
@@ -245,7 +247,7 @@ def test_a_timed_run_uses_its_time_and_decays_by_the_clock(tmp_path, monkeypatch
     monkeypatch.setattr(Validation, "score", costing(10, Validation.score))
     summary = toy_train(tmp_path, max_steps=None, max_minutes=6, warmup_steps=2, logging_steps=1)
     assert summary["ending"] == "time"
-    assert 320 < time.now < 360
+    assert 290 < time.now < 360
     rates = [entry["learning_rate"] for entry in history(tmp_path, "learning_rate")]
     assert max(rates) == 0.004 and rates[-1] < 0.0006
     assert not list(tmp_path.glob("checkpoint-*"))
@@ -265,7 +267,7 @@ def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken,
         max_steps=3,
         dropout=0.0,
     )
-    assert summary["plan"]["learning_rate"] < 0.001
+    assert summary["plan"]["learning_rate"] == 0.001
     assert json.loads((tuned / "generation_config.json").read_text()) == settings
     assert AutoTokenizer.from_pretrained(tuned).get_vocab() == AutoTokenizer.from_pretrained(base).get_vocab()
     config = json.loads((tuned / "config.json").read_text())

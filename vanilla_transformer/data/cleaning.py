@@ -111,7 +111,10 @@ def refuse_shifted_lines(corpus: Dataset, name: str) -> None:
     # Chance can do that once, unless the match is nearly perfect.
     is_lasting = np.append(is_shifted[1:] & (best[1:] == best[:-1]), False) | (agreement.max(axis=0) > 0.8)
     for window in np.flatnonzero(is_shifted & is_lasting)[:1]:
-        shift, start = int(best[window]), max(0, window - 1) * WINDOW
+        shift = int(best[window])
+        # It may have begun earlier, among sentences whose lengths say less.
+        gains = agreement[LARGEST_SHIFT + shift, :window] - aligned[:window]
+        start = max(0, int(np.append(0, gains.cumsum()).argmin()) - 1) * WINDOW
         errors = [(lengths[0] - np.roll(lengths[1], -own))[start : start + 2 * WINDOW] for own in (0, shift)]
         usual = np.median(errors[1][-WINDOW // 2 :])
         line = (

@@ -51,7 +51,7 @@ def _numeral(text: str, found: re.Match[str], language: str | None) -> Numeral:
     written = re.sub(r"\d", lambda digit: str(int(digit[0])), found[0])  # any script's digits
     groups, values = DIGITS.findall(written), set[Any]([written])
     is_loose = bool(re.search(r"[-/: ]|,.*,|^\d\d?\.\d\d?\.\d{4}$|^\d{4}\.\d\d?\.\d\d?$", written))
-    if len(written) > LONGEST_VALUE or re.fullmatch(r"0\d\d+", written):
+    if len(written) > LONGEST_VALUE or re.fullmatch(r"0\d\d+|00", written):
         pass
     elif re.search(f"[{HAN}]", written):
         value = _han_value(written)
@@ -101,17 +101,27 @@ def _han_value(written: str) -> Decimal:
 def respelled(numeral: Numeral, language: str | None, scale: int) -> str:
     """For a text in `language`, before a word of that `scale`. A plain number stays as it is."""
     is_plain = numeral.scale == scale and not re.search(f"[{HAN}]", numeral.text)
-    if not numeral.scaled or (is_plain and (not GROUPED.fullmatch(numeral.text) or not _locale(language))):
+    is_grouped = GROUPED.fullmatch(numeral.text) and min(numeral.scaled, default=0) >= 1000 * scale
+    if not numeral.scaled or (is_plain and not (is_grouped and _locale(language))):
         return numeral.text
     from babel.numbers import format_decimal
 
     value = min(numeral.scaled) / scale
-    return format_decimal(value, locale=_locale(language) or "en", decimal_quantization=False)
+    pattern = "#,##0" + ".".ljust(1 - int(value.as_tuple().exponent), "0").rstrip(".") if is_plain else None
+    return format_decimal(value, pattern, _locale(language) or "en", decimal_quantization=False)
 
 
 def in_words(numeral: Numeral, language: str | None, may_be_a_month: bool) -> re.Pattern[str] | None:
     """Matches the number spelled out, also at the start of a compound such as "dreijährig"."""
     whole = [int(value) for value in numeral.scaled if value == int(value) and value < 10**12]
+    if (
+        numeral.scale == 1
+        and whole
+        and whole[0] < 1000
+        and not numeral.text.isdecimal()
+        and not numeral.parts
+    ):
+        return None  # 1.0 is not "a"
     return _words_for(min(whole), language, may_be_a_month) if whole else None
 
 

@@ -84,6 +84,7 @@ PATTERNS = {  # of two that start at one place, the first counts
     "choice": rf"\{{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,{NESTED}\}}",
     "template": r"\{\{(?![#/^]|else\b)\{?[^{}]{0,200}\}?\}\}"
     r"|\$t\([^()]{1,200}\)|(?<!\w)@(?:\.\w+)?:\w+(?:\.\w+)*",  # i18next's and Vue's links to other messages
+    "cell": r"(?<!\w)\$?[A-Z]{1,3}\$\d+(?::\$?[A-Z]{1,3}\$?\d+)?",  # of a spreadsheet
     "named": r"[$%#]?\{[\w$.\[\]@-]{1,100}(?:![rsa])?(?:\s*[:,|][^{}]{0,100})?\}"
     rf"|%\(\w{{1,100}}\)(?:{PRINTF})?|%\d{{1,2}}\${PRINTF}|\$\(\w{{1,100}}\)|\$\[\w{{1,100}}\]"
     r"|%[A-Z][A-Z\d_]{1,60}(?![a-z])%?|%[A-Za-z_]\w{2,60}%|\$[A-Za-z_][A-Za-z\d_]{0,60}\$?"

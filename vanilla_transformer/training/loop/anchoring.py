@@ -19,7 +19,7 @@ from vanilla_transformer.translation.engine import Engine
 FEWEST_STRINGS, MOST_STRINGS, TOKENS_A_STRING = 50, 4000, 10
 SHORTEST, LONGEST = 3, 14  # words
 FLATTENING = 30  # of Zipf's law, so that the commonest words do not fill the strings
-SAMPLING = {"num_beams": 1, "do_sample": True, "top_k": 5, "max_extra_length": 15}
+SAMPLING = {"num_beams": 1, "do_sample": True, "top_k": 5, "max_new_tokens": 2 * LONGEST}
 
 
 class Anchor:

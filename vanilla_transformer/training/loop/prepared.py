@@ -86,7 +86,12 @@ def prepare(
     for part in training if len(training) > 1 else ():
         say(f"  {name_of(part, training)}: {len(part.pairs):,} pairs, each {part.weight:.3g} times an epoch")
     validation = Validation({name_of(part, held_out): part.pairs for part in held_out}, tokenizer, max_tokens)
-    late_pairs = list(validation.pairs) if splits.joins_later else []
+    late = {
+        name_of(part, held_out): own.weight
+        for part, own, joins in zip(held_out, training, splits.joins_later, strict=False)
+        if joins
+    }
+    late_pairs = [pair for pair in validation.pairs if pair["set"] in late]
     lengths = encoded.with_format("arrow", columns=["source_length", "target_length"])[:]
     source_lengths, target_lengths = (lengths[f"{side}_length"].to_numpy() for side in ("source", "target"))
     corpus_tokens = int(target_lengths.sum(dtype=np.int64))
@@ -108,7 +113,7 @@ def prepare(
             max_minutes=request.max_minutes,
             fine_tuning=request.fine_tuning,
             has_monolingual_text=bool(monolingual),
-            held_out_share=len(late_pairs) / len(encoded),
+            held_out_share=sum(late[pair["set"]] for pair in late_pairs) / len(encoded),
         )
         tokens_per_pair = max(source_lengths.mean(), target_lengths.mean())
         given = planned_options(request.options, tokens_per_pair)

@@ -42,7 +42,8 @@ class Splits:
     validation: list[Part]
     left_out: Counter[str] = field(default_factory=Counter)
     passed_over: int = 0  # pairs that a timed run has no time for
-    joins_later: bool = False  # the validation pairs are too precious to stay out of training
+    # For each set that was held out: whether its pairs are too precious to stay out of training.
+    joins_later: list[bool] = field(default_factory=list)
 
 
 def joined(parts: list[Part]) -> Dataset:
@@ -85,10 +86,10 @@ def read_corpora(
             reader.read(validation, lambda corpus: ["validation", *[None] * (corpus not in corpora)])
         )
     else:
-        is_few = sum(len(part.pairs) for part in parts) <= recipes.FEW_PAIRS
-        splits.joins_later = request.fine_tuning and request.recipe == "default" and is_few and may_join_later
+        may_join_later &= request.fine_tuning and request.recipe == "default"
         for place, part in enumerate(parts):
-            size = recipes.held_out_pairs(len(part.pairs), len(parts), splits.joins_later)
+            splits.joins_later.append(may_join_later and len(part.pairs) <= recipes.FEW_PAIRS)
+            size = recipes.held_out_pairs(len(part.pairs), len(parts), splits.joins_later[-1])
             training, held_out = hold_out(part.pairs, size, HOLD_OUT_SEED)
             parts[place] = part._replace(pairs=training)
             splits.validation.append(part._replace(pairs=held_out))

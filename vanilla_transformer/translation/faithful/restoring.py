@@ -102,16 +102,11 @@ class Restoration:
             if rivals == 1 and need.stand_in.lower() not in self.source.text.lower():
                 self._remove([word for run in runs[1:] for word in run])
             return True
-        first = runs[0][0]
-        if (
-            first.text[0].lower() == need.text[0].lower()
-            and self._index(first)
-            and not self.sentence.is_in_capitals
-        ):
-            written = as_text(runs[0])
-            first = self._replace(runs[0], need.text + written[len(need.text) :], need.place)
-        for word in runs[0]:
-            word.source = need.place
+        # The term gets the glossary's case. After the first part of a compound, a capital needs a hyphen.
+        before, term, after = re.split(f"({re.escape(need.text)})", as_text(runs[0]), maxsplit=1, flags=re.I)
+        if before or self._index(runs[0][0]) or not need.text.islower():
+            before, term = before + "-" * (before[-1:].isalpha() and need.text[0].isupper()), need.text
+        self._replace(runs[0], before + term + after, need.place)
         return True
 
     def _occurrences(self, wanted: str, is_term: bool) -> list[list[Word]]:

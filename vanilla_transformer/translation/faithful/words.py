@@ -1,7 +1,6 @@
 """A translation as words, each linked to the part of the source that it translates."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -93,44 +92,47 @@ class Source:
 
         Attention alone is often a word off, so the model's translation of the part by itself counts too.
         """
-        shares, texts = self.shares(words, start, end), [_bare(word.text) for word in words]
-        own = UNIT.findall(self.text[start:end]) or [""]
-        gloss = [_bare(unit) for unit in _trimmed(UNIT.findall(self.glosses.get((start, end), "")), own)]
-        likeness = np.array([[_likeness(text, unit) for unit in [*gloss, ""]] for text in texts]).reshape(
-            len(words), len(gloss) + 1
-        )
-        gains = shares - WORD_COST + FOR_GLOSS_WORD * likeness.max(axis=1)
-        is_mark = np.array([word.is_punctuation for word in words], bool)
-        gains[is_mark] = -MARK_COST
-        sums, count = np.append(0, gains.cumsum()), len(words)
-        scores = sums[1:] - sums[:-1, None]
-        lengths = np.arange(1, count + 1) - np.arange(count)[:, None]
-        scores -= LENGTH_COST * np.minimum(
-            *(np.abs(lengths - size) / size**0.5 for size in (len(own), len(gloss) or len(own)))
-        )
-        # An article or a preposition before the part looks ahead to it.
-        is_small = np.array([_is_small(word.text) and not word.source for word in words], bool)
-        scores -= SMALL_EDGE_COST * (
-            is_small[:, None] * (not _is_small(own[0])) + is_small * (not _is_small(own[-1]))
-        )
-        for edge, unit in ((is_mark[:, None], own[0]), (is_mark[None, :], own[-1])):
-            scores += edge * (
-                -1
-                if unit.isalnum() or unit == "\ufffc"
-                else FOR_SAME_EDGE * (np.array(texts) == unit).reshape(edge.shape)
-            )
-        # A run does not end inside a hyphenated word, unless the part does.
-        is_tied = np.array([_are_hyphenated(*pair) for pair in pairwise([None, *words, None])], float)
-        if "-" not in self.text[start - 1 : start] + self.text[end : end + 1]:
-            scores -= 2 * WORD_COST * (is_tied[:-1, None] + is_tied[1:])
-        for first in range(count - len(gloss) + 1) if gloss else ():
-            alike, last = likeness[first:].diagonal()[: len(gloss)], first + len(gloss) - 1
-            if alike.min() > 0:
-                is_sure = shares[first : last + 1].mean() > 0.01 or (
-                    alike.min() == 1 and texts.count(gloss[0]) == 1
-                )
-                scores[first, last] += FOR_WHOLE_GLOSS * is_sure * alike.mean() * len(gloss) ** 0.5
+        shares, own = self.shares(words, start, end), UNIT.findall(self.text[start:end]) or [""]
+        gloss = _trimmed(UNIT.findall(self.glosses.get((start, end), "")), own)
+        # The part may also have been left as it is.
+        likeness = [_likeness_table([word.text for word in words], units) for units in (gloss, own)]
+        gains = shares - WORD_COST + FOR_GLOSS_WORD * likeness[0].max(axis=1, initial=0)
+        gains[[word.is_punctuation for word in words]] = -MARK_COST
+        sums, places = np.append(0, gains.cumsum()), np.arange(len(words))
+        scores, lengths = sums[1:] - sums[:-1, None], places + 1 - places[:, None]
+        misfits = (np.abs(lengths - size) / size**0.5 for size in (len(own), len(gloss) or len(own)))
+        scores -= LENGTH_COST * np.minimum(*misfits)
+        may_cut_a_word = "-" in self.text[start - 1 : start] + self.text[end : end + 1]
+        scores += _edge_scores(words, own[0], may_cut_a_word, 0)[:, None]
+        scores += _edge_scores(words, own[-1], may_cut_a_word, 1)
+        scores += np.maximum(*(_whole_matches(table, shares) for table in likeness))
         return np.where(lengths > 0, scores, -np.inf)
+
+
+def _edge_scores(words: Sequence[Word], unit: str, may_cut_a_word: bool, side: int) -> np.ndarray:
+    """How well each word would begin (0) or end (1) a run, for a part that has this unit there."""
+    gaps = list(pairwise([None, *words, None]))[side:]
+    scores = np.zeros(len(words))
+    for index, word in enumerate(words):
+        if word.is_punctuation:
+            scores[index] = -1 if unit.isalnum() or unit == "\ufffc" else FOR_SAME_EDGE * (word.text == unit)
+        elif _is_small(word.text) and not word.source and not _is_small(unit):
+            scores[index] = -SMALL_EDGE_COST  # an article or a preposition looks ahead to its noun
+        if not may_cut_a_word and _are_hyphenated(*gaps[index]):
+            scores[index] -= 2 * WORD_COST
+    return scores
+
+
+def _whole_matches(likeness: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """A gain for each run that reads like these units, if attention supports it or it has no rival."""
+    words, units = likeness.shape
+    gains = np.zeros((words, words))
+    for first in range(words - units + 1) if units else ():
+        alike = likeness[first:].diagonal()
+        is_alone = alike.min() == 1 and (likeness[:, 0] == 1).sum() == 1
+        if alike.min() > 0 and (is_alone or shares[first : first + units].mean() > 0.01):
+            gains[first, first + units - 1] = FOR_WHOLE_GLOSS * alike.mean() * units**0.5 * (1 + is_alone / 2)
+    return gains
 
 
 def best_run(scores: np.ndarray, is_taken: Any) -> tuple[float, int, int]:
@@ -227,8 +229,8 @@ def link_words(
     links = (links / np.maximum(1, in_word.sum(axis=0))[:, None]) ** SHARPNESS + 1e-6
     links *= 1 + diagonal(*links.shape) ** (1 / max(links.shape)) / 2  # tells two equal words apart
     links /= links.sum(axis=1, keepdims=True)
-    units = [_bare(source.text[start:end]) for start, end in zip(source.starts, source.ends, strict=True)]
-    likeness = np.array([[_likeness(own, unit) for unit in units] for own in (_bare(w.text) for w in words)])
+    units = [source.text[start:end] for start, end in zip(source.starts, source.ends, strict=True)]
+    likeness = _likeness_table([word.text for word in words], units)
     is_mark = np.array([word.is_punctuation for word in words])[:, None] != np.array(
         [not unit[:1].isalnum() for unit in units]
     )
@@ -246,8 +248,11 @@ def _overlaps(places: list[Place], starts: np.ndarray, ends: np.ndarray) -> np.n
     return (np.minimum(last[:, None], ends) > np.maximum(first[:, None], starts)).astype(float)
 
 
-def _bare(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFKD", text.lower()).encode().decode()
+def _likeness_table(words: list[str], units: list[str]) -> np.ndarray:
+    units = [unit.lower() for unit in units]
+    return np.array([_likeness(word, unit) for word in map(str.lower, words) for unit in units]).reshape(
+        len(words), len(units)
+    )
 
 
 def _likeness(word: str, unit: str) -> float:
