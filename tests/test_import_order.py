@@ -23,6 +23,7 @@ ORDER = [
     "translation",
     "convert",
     "plots",
+    "serving",
     "training",
     "registration",
     "cli",

@@ -23,6 +23,7 @@ _HOMES = {
     "run_demo": "training.demo",
     "average_checkpoints": "checkpoints.averaging",
     "write_report": "plots.report",
+    "serve": "serving.run",
 }
 
 __all__ = ["UserError", *_HOMES]

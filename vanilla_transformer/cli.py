@@ -84,6 +84,12 @@ def evaluate(as_json: bool = False, **options: Any) -> None:
             print(describe(scores, options["against"]))
 
 
+def serve(**options: Any) -> None:
+    from vanilla_transformer.serving.run import serve
+
+    serve(**options)
+
+
 def demo(**options: Any) -> None:
     from vanilla_transformer.training.demo import run_demo
 
@@ -224,6 +230,16 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
     add("--overwrite", action="store_true", help="replace that file if it exists")
     add("--json", dest="as_json", action="store_true", help="print one JSON object")
 
+    add = add_command(serve, "Serve models to browsers and tools, with LibreTranslate's API.")
+    add("checkpoints", nargs="+", metavar="MODEL", help="a model's folder or Hub id")
+    add("--host", metavar="ADDRESS", help="default: 127.0.0.1, which only this machine can reach")
+    add("--port", type=int, metavar="N", help="default: 5000; 0 takes any free one")
+    add("--api-key", metavar="KEY", help="which clients must send (default: $VANILLA_TRANSFORMER_API_KEY)")
+    add("--no-api-key", action="store_true", help="need no key, although other machines can reach it")
+    add("--allow-origin", action="append", metavar="URL", help="another site whose pages may use it")
+    add("--allow-host", action="append", metavar="NAME", help="a name under which it is reached")
+    add_engine_options(add)
+
     add = add_command(demo, "Train and try a small English-Chinese model, with no download.")
     add("--output", metavar="DIR", help="the model's folder")
     add("--overwrite", action="store_true", help="replace a model that is already in DIR")
@@ -263,10 +279,9 @@ def add_corpus_options(add: Callable[..., Any], **several: Any) -> None:
 
 def add_translator_options(add: Callable[..., Any]) -> None:
     add("checkpoint", metavar="DIR", help="a model's folder or Hub id")
-    add("--num-beams", type=positive, metavar="N", help="1 is greedy (default: the checkpoint's)")
+    add_engine_options(add)
     add("--batch-size", type=positive, metavar="N", help="sentences in a batch (default: automatic)")
     add("--max-new-tokens", type=positive, metavar="N", help="for each sentence (default: the checkpoint's)")
-    add("--precision", choices=["fp32", "bf16", "int8"], help="default: fp32")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: a bar on a terminal only")
     add("--no-split-sentences", dest="split_sentences", action="store_false", help="translate lines whole")
     add(
@@ -276,10 +291,15 @@ def add_translator_options(add: Callable[..., Any]) -> None:
         help="drop hypotheses this many nats behind the best: faster, but may change results (default: off)",
     )
     add("--raw", action="store_true", help="give exactly the model's own output for each line")
-    add("--glossary", metavar="FILE", help="terms to enforce, in any corpus format")
-    add("--memory", metavar="CORPUS", help="translations to return for exact matches")
     add_language_tag_option(add)
     add_revision_option(add)
+
+
+def add_engine_options(add: Callable[..., Any]) -> None:
+    add("--num-beams", type=positive, metavar="N", help="1 is greedy (default: the checkpoint's)")
+    add("--glossary", metavar="FILE", help="terms to enforce, in any corpus format")
+    add("--memory", metavar="CORPUS", help="translations to return for exact matches")
+    add("--precision", choices=["fp32", "bf16", "int8"], help="default: fp32")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
 

@@ -1,25 +1,11 @@
-"""The report in a real browser: the Chromium or Chrome on PATH."""
-
-import shutil
+"""The report in a real browser."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 from toy_checkpoints import text_model, toy_tokenizer
 
 from vanilla_transformer.plots.report import build_report
 
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-FLAGS += ["--disable-background-networking", "--disable-component-update"]
 SENTENCE, TARGET = "My old teacher reads a book.", "我的老师看书龘"
-
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="Chromium is not installed")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=BROWSER, args=FLAGS)
 
 
 @pytest.fixture

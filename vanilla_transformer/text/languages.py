@@ -70,7 +70,7 @@ def same_language(first: str, second: str) -> bool:
     return all(mine == theirs for mine, theirs in parts if mine and theirs)
 
 
-def language_probabilities(text: str, names: tuple[str, str]) -> list[float]:
+def language_probabilities(text: str, names: Collection[str]) -> list[float]:
     """How likely `text` is to be in each named language; zero for one that the identifier does not know."""
     probabilities = dict(_identifier().rank(text))
     return [

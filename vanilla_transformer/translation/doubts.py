@@ -67,7 +67,12 @@ def may_loop(tokens: list[int], source: str) -> bool:
     """A quick test that most translations fail."""
     if len(source) <= SHORT_SOURCE:
         return len(set(tokens)) < len(tokens)
-    return len(set(zip(tokens, tokens[1:], strict=False))) < len(tokens) - 1
+    pairs = list(zip(tokens, tokens[1:], strict=False))
+    if len(set(pairs)) == len(pairs):
+        return False
+    # Plain prose often has two tokens twice, but seldom close together, and seldom three.
+    is_close = any(pair in pairs[place + 1 : place + 5] for place, pair in enumerate(pairs))
+    return is_close or len(set(zip(pairs, tokens[2:], strict=False))) < len(tokens) - 2
 
 
 class Doubts:

@@ -24,13 +24,14 @@ class FileJob:
         self,
         translator: Any,
         file: streams.File,
+        name: str | None,
         encoding: str | None,
         format: str | None,
         n_best: int | None,
         options: dict[str, Any],
     ) -> None:
         self.file, self.encoding, self.n_best = file, encoding, n_best
-        self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "the input"
+        self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else name or "the input"
         self.format = formats.choose(self.name, format or ("text" if options.get("raw") else None))
         if self.format and (n_best or options.get("raw")):
             raise UserError(

@@ -79,15 +79,17 @@ class TranslationPipeline(Pipeline):
         options.update(self._sanitize_parameters(**kwargs)[1])
         if isinstance(inputs, str):
             return self.run_single(inputs, {}, options, {})
-        answers = self._stream(iter(inputs), options)
         if isinstance(inputs, list | tuple):
+            answers = (self.postprocess([found]) for found in self._forward(list(inputs), **options))
             return [answer[0] if len(answer) == 1 else answer for answer in answers]
-        return answers
+        return self._stream(iter(inputs), options)
 
     def _stream(self, texts: Iterator[str], options: dict[str, Any]) -> Iterator[list[dict[str, str]]]:
+        line = 1
         while chunk := list(islice(texts, max(TEXTS_AT_ONCE, options["batch_size"] or 0))):
-            for translations in self._forward(chunk, **options):
+            for translations in self._forward(chunk, first_line=line, **options):
                 yield self.postprocess([translations])
+            line += len(chunk)
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict, dict, dict]:
         options.pop("num_workers", None)  # there is no data loader
@@ -97,9 +99,11 @@ class TranslationPipeline(Pipeline):
     def preprocess(self, text: str) -> list[str]:
         return [text]
 
-    def _forward(self, texts: list[str], num_return_sequences: int = 1, **options: Any) -> list[list[str]]:
+    def _forward(
+        self, texts: list[str], num_return_sequences: int = 1, first_line: int = 1, **options: Any
+    ) -> list[list[str]]:
         if num_return_sequences == 1:
-            return [[text] for text in self.translator.translate(texts, **options)]
+            return [[text] for text in self.translator.translate(texts, first_line=first_line, **options)]
         ranked = self.translator.n_best(texts, num_return_sequences, log_probs=False, **options)
         return [[translation.text for translation in translations] for translations in ranked]
 

@@ -98,16 +98,17 @@ class Translator:
         batch_size: int | None = None,
         split_sentences: bool = True,
         report_cut: bool = True,
+        first_line: int = 1,
         **options: Any,
     ) -> list[str]:
         """One translation for each text, with its layout, tags, placeholders, addresses and numbers.
 
         Without `split_sentences`, each text is one sentence. With `report_cut`, doubtful results are logged,
-        such as a translation that the checkpoint's length limit stopped.
+        such as a translation that the checkpoint's length limit stopped. Messages count from `first_line`.
         """
         found = doubts.Doubts()
         options |= {"num_beams": num_beams, "batch_size": batch_size, "split_sentences": split_sentences}
-        results = self._translating(options).texts(_as_list(texts), 1, found)
+        results = self._translating(options).texts(_as_list(texts), first_line, found)
         if report_cut:
             found.report()
         return [result.translation() for result in results]
@@ -140,14 +141,16 @@ class Translator:
         format: str | None = None,
         report: streams.File | None = None,
         n_best: int | None = None,
+        name: str | None = None,
         **options: Any,
     ) -> None:
         """Translate a path or binary stream into a path or stream (standard output).
 
         A document, known by its ending or by `format`, keeps its format. Anything else goes line by line.
         `report` gets each segment's `Review` as JSON Lines, and `n_best` writes lists of that length.
+        `name` is a stream's, for its ending and for messages.
         """
-        job = FileJob(self, file, encoding, format, n_best, options)
+        job = FileJob(self, file, name, encoding, format, n_best, options)
         job.run(output, report, overwrite, progress)
 
     def n_best(

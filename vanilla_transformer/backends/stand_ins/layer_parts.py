@@ -1,7 +1,7 @@
 """The stand-ins for a small model's whole layers.
 
 Between two kernels, Python finds the caches cold, and the other cores wait. With one call from torch for a
-layer in the place of up to eleven, a step of the tiny model is a twelfth quicker.
+layer in the place of up to eleven, a step of the tiny model is a twentieth quicker.
 """
 
 from collections.abc import Iterator

@@ -1,0 +1,1 @@
+"""An HTTP server over `Translator`, which speaks LibreTranslate's API."""
