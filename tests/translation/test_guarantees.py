@@ -100,6 +100,7 @@ def test_what_the_model_invents_or_doubles_goes():
         translated("A dog runs.", lambda _: 'Ein <span class="a">Hund</span> %s rennt</.')
         == "Ein Hund rennt/."
     )
+    assert translated("A dog runs.", lambda _: 'Ein Hund a href="hund rennt.') == "Ein Hund rennt."
     assert translated("%s runs.", lambda _: "X rennt X.") == "%s rennt."
     assert translated("%s runs.", lambda _: "X rennt 100%.") == "%s rennt 100%%."
 

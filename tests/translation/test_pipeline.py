@@ -80,3 +80,9 @@ def test_the_model_and_the_tokenizer_may_come_separately(checkpoint, pipe, tmp_p
         for tokenizer in (pipe.tokenizer, str(checkpoint)):
             assert pipeline("text-translation", model, tokenizer=tokenizer)(TEXTS[0]) == pipe(TEXTS[0])
         assert_refused(model, "no tokenizer", lambda model: pipeline("text-translation", model))
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_messages_count_lines_through_the_whole_input(pipe, kind):
+    with pytest.raises(UserError, match="Line 301 is int"):
+        list(pipe(kind([""] * 300 + [5])))

@@ -38,7 +38,7 @@ UNREPEATED_TOKENS = 3  # when a loop is searched again
 COUNT, MOST_BRANCHES = "{_count}", 100  # the first stands for ICU's #
 COUNTING = re.compile(r",\s*(?:plural|selectordinal)\s*,")
 SHORTEST_JUDGED, MANY_CLAUSES = 14, 5
-NOT_PLAIN = re.compile(rf"\d|[>}}]|{HINT.pattern}")
+NOT_PLAIN = re.compile(rf"\d|[=>}}]|{HINT.pattern}")
 
 
 @dataclass

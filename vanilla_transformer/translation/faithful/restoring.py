@@ -33,6 +33,7 @@ ENDS_WITH_A_STOP = re.compile(rf"[{STOPS}…][\W_]*$|[\u0e00-\u0eff]$")  # Thai 
 WIDE_MARKS = dict(zip("!?:;,", "！？：；，", strict=True))
 NARROW_MARKS = {wide: narrow for narrow, wide in WIDE_MARKS.items()} | {"、": ",", "؟": "?", "،": ","}
 MARKUP_CHARACTERS = "<>{}`"
+HALF_A_TAG = re.compile(r'(?:\b(?:a|span|img) )?\b[a-z]+="[^\s"]*"?')  # from a model that has learned markup
 MINUS = re.compile(r"(?<![^\s(=])(?<!\d )[-−](?=\d)")  # not the dash of "3 -5"
 FOR_PRINTF = re.compile(r"%(?:\(\w+\)|\d+\$)?[-+#\d.]*l*[sdifu@%]")
 LONGEST_ENDING = 3  # letters that grammar may add to a term
@@ -62,6 +63,7 @@ class Restoration:
     def text(self) -> str:
         sentence = self.sentence
         self._remove_loops()
+        self._remove_halves_of_tags()
         missing = [need for need in sentence.needs if not self._find(need)]
         self._restore_numbers()
         for need in missing:
@@ -297,6 +299,12 @@ class Restoration:
                 run[0].text, run = run[0].text[:before], run[1:]
             self.words = [word for word in self.words if word not in run]
             self.flags.add(doubts.LOOP)
+
+    def _remove_halves_of_tags(self) -> None:
+        halves = () if "=" in self.source.text else HALF_A_TAG.finditer(self._whole())
+        words = [word for half in halves for word in self._words_at(*half.span())[0]]
+        if len(words) < len(self.words):
+            self._remove(words)
 
     def _is_stray(self, word: Word) -> bool:
         is_markup = word.text in MARKUP_CHARACTERS and word.text not in self.source.text
