@@ -105,6 +105,15 @@ def test_what_the_model_invents_or_doubles_goes():
     assert translated("%s runs.", lambda _: "X rennt 100%.") == "%s rennt 100%%."
 
 
+def test_a_stand_in_may_look_like_a_placeholder_beside_its_neighbours():
+    text = "The dog {%s} $%s <%s> runs."
+    assert translated(text, keeping_the_rest) == keeping_the_rest(text)
+
+
+def test_a_term_decides_how_its_number_is_written():
+    assert translated("A man sees 3 dogs.", glossary={"3 dogs": "drei Köter"}) == "Ein Mann sieht drei Köter."
+
+
 def test_unclosed_choices_take_no_quadratic_time():
     assert find_protected("{n, plural, {" * 20_000) == []
 

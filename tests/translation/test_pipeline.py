@@ -9,6 +9,8 @@ from toy_checkpoints import TEXTS
 from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
+from vanilla_transformer import UserError
+
 NOT_ENCODER_LAYERS = ["model.encoder.embed_tokens", "model.decoder", "lm_head"]
 
 

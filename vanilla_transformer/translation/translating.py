@@ -264,7 +264,7 @@ class Translating:
         if output == source and all(need.is_verbatim for need in sentence.needs):
             sentence.translations[rank] = sentence.text  # with all its spaces as they were
             return
-        words = split_words(output)
+        words = split_words(output, source)
         if weights is not None and words:
             link_words(
                 words, Source(sentence.plain.text, {}), weights, self._token_places(sentence, rank, output)

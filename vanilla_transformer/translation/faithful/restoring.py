@@ -149,7 +149,11 @@ class Restoration:
     # Numbers
 
     def _restore_numbers(self) -> None:
-        hidden = [need.place for need in self.sentence.needs if need.is_verbatim or DIGITS.search(need.text)]
+        hidden = [
+            need.place
+            for need in self.sentence.needs
+            if need.is_verbatim or need.kind == "term" or DIGITS.search(need.text)
+        ]
         wanted = [
             numeral
             for numeral in find_numerals(self.source.text, self.languages[0])

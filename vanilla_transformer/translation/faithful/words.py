@@ -49,9 +49,15 @@ class Word:
         return not self.is_verbatim and not any(map(str.isalnum, self.text))
 
 
-def split_words(text: str) -> list[Word]:
-    words, done = [], 0
-    invented = [span for span in find_protected(text) if span.kind not in ("entity", "percent")]
+def split_words(text: str, source: str) -> list[Word]:
+    """What the model has copied from the `source` is not invented, such as a stand-in between braces."""
+    words, done, source = [], 0, source.replace(" ", "")
+    invented = [
+        span
+        for span in find_protected(text)
+        if span.kind not in ("entity", "percent")
+        and text[span.start : span.end].replace(" ", "") not in source
+    ]
     for start, end in [*((span.start, span.end) for span in invented), (len(text), len(text))]:
         for unit in UNIT.finditer(text, done, start):
             words.append(Word(text[done : unit.start()], unit[0], unit.start()))
