@@ -1,7 +1,10 @@
 """A real server process, asked as LibreTranslate's clients ask."""
 
+import contextvars
 import io
 import json
+import signal
+import threading
 import time
 import urllib.error
 import zipfile
@@ -10,10 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 import docx
 import pytest
 from libretranslatepy import LibreTranslateAPI
-from servers import running
+from servers import running, save_model
 from toy_checkpoints import PAIRS
 
 from vanilla_transformer import UserError, serve
+from vanilla_transformer.serving.answers import inspect
+from vanilla_transformer.serving.fields import Fields
+from vanilla_transformer.serving.pairs import Pairs
+from vanilla_transformer.serving.sharing import Abandoned, has_left
 
 TEXT = "My old teacher reads a book in the garden."
 ARABIC = "يقرأ معلمي القديم كتابا في الحديقة كل صباح."
@@ -63,6 +70,41 @@ def test_the_source_is_detected(server):
     assert "fr to zh is not supported" in server.translate(FRENCH, "auto").json()["error"]
     chinese = "我的老师每天早上都在花园里看书，孩子们在旁边玩。"
     assert server.translate(chinese, "auto").json()["translatedText"] == chinese
+
+
+def test_the_source_of_html_is_that_of_its_words(server):
+    style = "body { font-family: sans-serif; background-color: white; }\n" * 20
+    answer = server.translate(f"<style>{style}</style><p>{ARABIC}</p>", "auto", format="html").json()
+    assert answer["detectedLanguage"]["language"] == "ar"
+
+
+def test_a_language_that_the_identifier_lacks_gets_only_what_fits_no_other(english, tmp_path):
+    pairs = Pairs([english, save_model(tmp_path, "hsb")], {})
+    for text, language in (
+        ("A dog runs.", "en"),
+        ("Good morning!", "en"),
+        ("Ja sym dźensa w šuli był.", "hsb"),
+    ):
+        assert pairs.source_of(text, "zh").language == pairs.detect(text)[0].language == language
+
+
+def test_a_glossary_for_several_pairs(english, tmp_path):
+    checkpoints = [english, save_model(tmp_path / "back", "zh", "en")]
+    (names := tmp_path / "names.tsv").write_text("en\tzh\nAcme\tAcme\n", encoding="utf-8")
+    for glossary in (names, {"Acme": "Acme"}):
+        for pair in Pairs(checkpoints, {}, glossary=glossary).by_languages.values():
+            assert "Acme" in pair.translator.translate(["Acme runs."], **pair.options)[0]
+    with pytest.raises(UserError, match="which pair"):
+        Pairs(checkpoints, {}, glossary={"dog": "犬"})
+    Pairs([english, save_model(tmp_path / "british", "en-GB")], {}, glossary={"dog": "犬"})
+
+
+def test_nothing_is_inspected_for_a_client_that_has_left(english):
+    context, left = contextvars.copy_context(), threading.Event()
+    left.set()
+    context.run(has_left.set, left)
+    with pytest.raises(Abandoned):
+        context.run(inspect, Pairs([english], {}), Fields({"q": TEXT, "source": "en", "target": "zh"}))
 
 
 def test_html_keeps_its_markup(server, alone):
@@ -144,6 +186,7 @@ def test_bad_files_and_large_bodies_are_refused(server):
     answers = [
         (server.upload("a.pdf", b"%PDF"), 400, "format not supported"),
         (server.upload("a.docx", b"words"), 400, "a.docx is not valid DOCX"),
+        (server.upload("a.json", rb'{"a": "A dog \ud83d runs."}', "auto"), 400, "not valid Unicode"),
         (server.upload("a.docx", packed.getvalue()), 413, "unpacks"),
         (server.upload("a.txt", bytes(10_000_001)), 413, "10 MB"),
         (server.translate("a" * 1_000_000), 413, "1 MB"),
@@ -214,3 +257,22 @@ def test_sigterm_finishes_what_was_accepted_and_no_text_is_logged(english, alone
         assert server.client.get(url).text == alone.translate([TEXT])[0] + "\n"
         assert json.load(connection.getresponse())["translatedText"] == alone.translate(SENTENCES) * 100
         assert server.process.communicate(timeout=60)[0] == "" and server.process.returncode == 0
+
+
+def test_a_second_ctrl_c_drops_the_work_under_way(english):
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a child would inherit its being ignored
+    try:
+        with running(english, "--num-beams", "32") as server:
+            connection = server.begin([f"{TEXT} {number}" for number in range(10_000)])
+            assert server.translate(TEXT).status_code == 200
+            server.process.send_signal(signal.SIGINT)
+            while server.client.get("/health").status_code == 200:
+                time.sleep(0.01)
+            server.process.send_signal(signal.SIGINT)
+            with pytest.raises(ConnectionError):
+                connection.getresponse()
+            assert "Traceback" not in server.process.communicate(timeout=60)[0]
+    finally:
+        signal.signal(signal.SIGINT, before)

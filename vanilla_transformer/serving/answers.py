@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import threading
 import zipfile
 from contextlib import suppress
@@ -14,6 +15,7 @@ from vanilla_transformer.errors import UserError
 from vanilla_transformer.serving.fields import Fields, Upload
 from vanilla_transformer.serving.gate import MB
 from vanilla_transformer.serving.pairs import AUTO, LONGEST_READ, Detected, Pair, Pairs
+from vanilla_transformer.serving.sharing import Abandoned, has_left
 from vanilla_transformer.translation.documents import formats
 
 MAX_UNPACKED_BYTES = 50 * MB
@@ -25,7 +27,9 @@ _inspecting = threading.Lock()
 
 def translate(pairs: Pairs, fields: Fields) -> dict[str, Any]:
     texts, is_html, count = fields.texts(), fields.is_html(), fields.alternatives()
-    pair, detected = _pair(pairs, fields, texts)
+    is_markup_to_detect = is_html and fields.language("source") == AUTO
+    words = _beginning("q", "\n".join(texts).encode(), "html", "utf-8") if is_markup_to_detect else texts
+    pair, detected = _pair(pairs, fields, words)
     if pair is None:
         translations = texts
     elif is_html:
@@ -66,7 +70,11 @@ def inspect(pairs: Pairs, fields: Fields) -> str:
     pair = _model_for(pairs, fields, sentence)
     tag = pair.translator._translating(pair.options).reading.language_tag
     with _inspecting:
-        return build_report(*_plain_model(pair.checkpoint), f"{tag} {sentence}" if tag else sentence).html
+        if has_left.get().is_set():  # while it waited for its turn
+            raise Abandoned
+        return build_report(
+            *_plain_model(os.fspath(pair.checkpoint)), f"{tag} {sentence}" if tag else sentence
+        ).html
 
 
 def translate_file(pairs: Pairs, fields: Fields) -> Upload:
@@ -99,7 +107,7 @@ def _model_for(pairs: Pairs, fields: Fields, text: str) -> Pair:
 def _alternatives(pair: Pair, texts: list[str], translations: list[str], count: int) -> list[list[str]]:
     """From a search of their own, as a wider beam could change the translation."""
     beams = pair.options.get("num_beams") or pair.translator.engine.settings["num_beams"] or 1
-    options = pair.options | {"num_beams": max(beams, count + 1), "split_sentences": True}
+    options: dict[str, Any] = pair.options | {"num_beams": max(beams, count + 1), "split_sentences": True}
     lists = pair.translator.n_best(texts, options["num_beams"], log_probs=False, **options)
     return [
         list(dict.fromkeys(other.text for other in others if other.text != best))[:count]
@@ -109,24 +117,26 @@ def _alternatives(pair: Pair, texts: list[str], translations: list[str], count: 
 
 def _file(pair: Pair, data: bytes, **reading: str) -> bytes:
     output = io.BytesIO()
-    options = pair.options | reading | {"progress": False}
+    options: dict[str, Any] = pair.options | reading | {"progress": False}
     pair.translator.translate_file(io.BytesIO(data), output, **options)
     return output.getvalue()
 
 
-def _beginning(name: str, data: bytes, format: str) -> list[str]:
+def _beginning(name: str, data: bytes, format: str, encoding: str | None = None) -> list[str]:
     """A file's first texts, without its markup."""
     from vanilla_transformer.translation.documents.document import Document
 
     seen: list[str] = []
 
     def note(segments: list[str]) -> list[str]:
-        seen.extend(segments)
+        seen.extend(
+            text.encode(errors="replace").decode() for text in segments
+        )  # JSON may hold half an emoji
         return segments
 
     if format == "text":
-        return [Document(data, name, None, None, None, note).text()[:LONGEST_READ]]
-    formats.translate_document(format, io.BytesIO(data), name, None, (None, None), note)
+        return [Document(data, name, encoding, None, None, note).text()[:LONGEST_READ]]
+    formats.translate_document(format, io.BytesIO(data), name, encoding, (None, None), note)
     return seen[:LONGEST_READ]
 
 
@@ -137,7 +147,7 @@ def _check_unpacked_size(data: bytes) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _plain_model(checkpoint: Any) -> tuple[Any, Any]:
+def _plain_model(checkpoint: str) -> tuple[Any, Any]:
     from vanilla_transformer.checkpoints.loading import load_checkpoint
 
     return load_checkpoint(checkpoint)

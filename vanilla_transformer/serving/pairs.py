@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import babel
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 AUTO, ANY_SOURCE, UNNAMED_TARGET = "auto", "mul", "und"
 ALIASES = {"zt": "zh-Hant", "pb": "pt-BR"}  # LibreTranslate's own codes
 SURE, SHORTEST_SURE, LONGEST_READ = 0.99, 40, 1000  # a probability, and bytes of text
+PLAUSIBLE = 1 / 3  # of the likeliest language's probability
 
 
 @dataclass(eq=False)
@@ -66,7 +68,7 @@ class Pairs:
 
     def _add_table(self, name: str, table: Any) -> None:
         """A glossary or a memory serves the pairs whose languages it has."""
-        contents, errors = [], []
+        contents, errors = {}, []
         for pair in self.by_languages.values():
             try:
                 read = getattr(pair.translator._translating(pair.options | {name: table}).reading, name)
@@ -74,10 +76,13 @@ class Pairs:
                 errors.append((pair, error))
             else:
                 pair.options[name] = table
-                contents.append(getattr(read, "terms", read))
+                entries = chain(*read.terms.values()) if name == "glossary" else read.items()
+                languages = tuple(language_code(code) or code for code in (pair.source, pair.target))
+                contents[languages] = {(source, target) for source, target in entries if source != target}
         if not contents:
             raise errors[0][1]
-        if len(contents) > 1 and not errors and all(one == contents[0] for one in contents):
+        first, *others = contents.values()  # what is left untranslated may be alike in all languages
+        if first and others and not errors and all(other == first for other in others):
             raise UserError(f"The {name} does not say which pair it is for: name its languages in a header.")
         for pair, cause in errors:
             logger.warning(f"{pair.source} to {pair.target} is served without the {name}. {cause}")
@@ -110,7 +115,7 @@ class Pairs:
     def source_of(self, text: str, target: str) -> Detected:
         """One that can be translated into the target, unless the text is surely in another language."""
         sources = [pair.source for pair in self._into(target)]
-        best, surest = next(iter(_ranked(text, sources)), None), self.detect(text)[0]
+        best, surest = next(iter(_ranked(text, sources)), None), self._identified(text)[0]
         is_long = len(text.encode()) >= SHORTEST_SURE
         # The identifier takes a language that it lacks for some other.
         unknown = [code for code in sources if not identifier_knows(language_code(code))]
@@ -119,12 +124,18 @@ class Pairs:
         is_sure = is_long and (surest.confidence >= 100 * SURE or is_only_one)
         if best is None or (is_sure and same_language(surest.language, target)):
             return surest
-        if unknown and best.confidence < 50:
+        if unknown and not _is_plausible(best, text):
             return Detected(unknown[0], 0.0)
         return surest if is_sure and not same_language(surest.language, best.language) else best
 
     def detect(self, text: str) -> list[Detected]:
         """The likeliest first. It is one of the server's languages, unless the text is surely in another."""
+        found = self._identified(text)
+        named = [code for code in self.languages if code not in (ANY_SOURCE, UNNAMED_TARGET)]
+        unknown = [code for code in named if not identifier_knows(language_code(code))]
+        return [Detected(unknown[0], 0.0)] if unknown and not _is_plausible(found[0], text) else found
+
+    def _identified(self, text: str) -> list[Detected]:
         own = _ranked(text, self.languages)
         language, probability = identified(text[:LONGEST_READ])
         is_foreign = not any(same_language(language, code) for code in self.languages)
@@ -147,6 +158,11 @@ def _named(name: str, by_code: dict[str, Any]) -> list:
     name = ALIASES.get(name, name)
     exact = [value for code, value in by_code.items() if code.casefold() == _code(name).casefold()]
     return exact or [value for code, value in by_code.items() if same_language(code, name)]
+
+
+def _is_plausible(found: Detected, text: str) -> bool:
+    """No language is likely for a few words, so it is measured against the likeliest."""
+    return found.confidence >= 100 * PLAUSIBLE * identified(text)[1]
 
 
 def _ranked(text: str, codes: list[str]) -> list[Detected]:

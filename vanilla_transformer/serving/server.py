@@ -40,4 +40,9 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         load = self.api.load
         load.is_closing = await super().on_tick(counter)
-        return self.force_exit or (load.is_closing and not (load.requests or self.api.downloads.are_awaited))
+        if self.force_exit:  # a second Ctrl+C: each request's work ends as if its client had left
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+        return (
+            load.is_closing and not load.requests and (self.force_exit or not self.api.downloads.are_awaited)
+        )
