@@ -102,8 +102,7 @@ def assert_decoding_follows(model, backend, change=0.3):
         TOKENIZER.decode(tokens, skip_special_tokens=True).replace("\n", " ").replace("\r", " ")
         for tokens in beams
     ]
-    for text, translation in zip(texts, translator.translate(SOURCES, max_new_tokens=STEPS), strict=True):
-        assert translation == text or not text.strip()  # a blank one is searched again
+    assert translator.translate(SOURCES, max_new_tokens=STEPS, raw=True) == texts
 
 
 def assert_training_follows(model):

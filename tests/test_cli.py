@@ -60,7 +60,7 @@ def test_translate_lists_alternatives_and_reports(model, folder, capsys):
     assert main(["translate", model, "in.txt", "--n-best", "2", "--report", "report.jsonl"]) == 0
     lists = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     reviews = [json.loads(line) for line in (folder / "report.jsonl").read_text().splitlines()]
-    assert [len(own["translations"]) for own in lists] == [2, 1, 2]
+    assert [len(own["translations"]) for own in lists] == [2, 1, 2, 1]
     assert [own["translations"][0]["text"] for own in lists] == [own["translation"] for own in reviews]
 
 
@@ -106,7 +106,11 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
 @pytest.mark.parametrize(
     ("command", "function", "arguments"),
     [
-        ("train c --output o", "training.run.train", {"corpus": "c", "output": "o", "model_settings": None}),
+        (
+            "train c --output o",
+            "training.run.train",
+            {"corpus": ["c"], "output": "o", "model_settings": None},
+        ),
         (
             "train --max_steps 7 c --output_dir o --source en --target de --validation v --preset tiny "
             "--max-minutes 0.5 --recipe paper --from m --vocab-size 500 --encoding gbk --overwrite "
@@ -115,11 +119,11 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
             '--learning-rate 1e-3 --bf16 --use_cpu false --run-name 007 --lr-scheduler-kwargs {"a":1}',
             "training.run.train",
             {
-                "corpus": "c",
+                "corpus": ["c"],
                 "output": "o",
                 "source": "en",
                 "target": "de",
-                "validation": "v",
+                "validation": ["v"],
                 "preset": "tiny",
             }
             | {"max_minutes": 0.5, "recipe": "paper", "from_checkpoint": "m", "vocab_size": 500}
@@ -133,7 +137,7 @@ def test_evaluate_prints_scores_with_signatures(model, folder, capsys):
             "--revision v2 --language-tag deu --max-steps -1",
             "training.run.train",
             {
-                "corpus": "c",
+                "corpus": ["c"],
                 "output": "o",
                 "model_settings": None,
                 "dataloader_pin_memory": False,
@@ -176,7 +180,7 @@ def test_a_command_passes_exactly_what_was_given_to_its_function(command, functi
         ("transalte", "invalid choice"),
         ("train c", "--output"),
         ("train c --output o --lerning-rate 1", "did you mean --learning-rate?"),
-        ("train c d --output o", "unknown argument d"),
+        ("train c --output o d", "unknown argument d"),
         ("train c --output o --max-steps soon", "--max-steps: invalid int"),
         ("train c --output o --set dropout", "FIELD=VALUE"),
         ("train absent --output o --source en --target de", "no corpus at absent"),

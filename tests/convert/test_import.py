@@ -76,7 +76,7 @@ def test_an_imported_model_equals_the_original(tmp_path, form):
         expected = marian.generate(**batch, **options)
         assert model.generate(**batch, **options).tolist() == expected.tolist()
     assert len({tuple(row) for row in expected.tolist()}) > 1
-    translations = Translator.from_pretrained(tmp_path / "ours").translate(SOURCES)
+    translations = Translator.from_pretrained(tmp_path / "ours").translate(SOURCES, raw=True)
     assert translations == original_tokenizer.batch_decode(expected, skip_special_tokens=True)
 
     files = list((tmp_path / "ours").iterdir())

@@ -47,7 +47,7 @@ def test_as_many_bad_pairs_as_good_ones_are_found_and_each_rule_can_be_turned_of
     )
     assert mistakes.keys() <= {("language", "kept")} and mistakes.total() < 8  # the identifier can miss
     for rule in bad:
-        assert Counter(faults(pairs, (language, "de"), [rule]))["kept"] >= 750 - 150 * (rule == "turned")
+        assert Counter(faults(pairs, (language, "de"), [rule]))["kept"] >= 750
     assert set(faults(pairs, (language, "de"), list(bad))) == {"kept"}
 
 

@@ -158,7 +158,7 @@ def test_without_a_header_the_text_shows_the_direction(save, caplog):
         ("c.tsv", tsv([("Original", "Translation"), *PAIRS]), "'Original', 'Translation'"),
         ("c.csv", "en-US,en-GB,de\ncolor,colour,Farbe\n", "'en-US', 'en-GB', 'de'"),
         ("c.csv", "en,en,de\ncolor,colour,Farbe\n", "'en', 'en', 'de'"),
-        ("c.csv", "id,from,to,sourceString,targetString\n1,en,de,a,b\n2,en,de,c,d\n", "'sourceString'"),
+        ("c.csv", "id,from,to,firstString,secondString\n1,en,de,a,b\n2,en,de,c,d\n", "'firstString'"),
         ("c.tsv", tsv([("Hallo.", ATTRIBUTION)]), "'Hallo.'"),
         ("c.jsonl", '{"translation": {"en": "a", "fr": "b"}}', "'translation.en', 'translation.fr'"),
         ("c.tmx", tmx([[("en", "a"), ("fr", "b")]]), "'en', 'fr'"),

@@ -15,9 +15,9 @@ def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("checkpoint"))
 
 
-def test_the_trace_is_of_the_translation_that_users_get(checkpoint, tmp_path):
+def test_the_trace_is_of_the_models_own_translation(checkpoint, tmp_path):
     trace = write_report(checkpoint, "The dog runs.", tmp_path / "new" / "report.html").trace
-    [[best]] = Translator.from_pretrained(checkpoint).n_best(["The dog runs."], 1)
+    [[best]] = Translator.from_pretrained(checkpoint).n_best(["The dog runs."], 1, raw=True)
     assert (trace.translation, trace.target_ids) == (best.text, best.tokens)
     probabilities = torch.tensor([prediction.probability for prediction in trace.predictions])
     assert probabilities.log().tolist() == pytest.approx(best.log_probs, abs=1e-3)

@@ -19,8 +19,8 @@ from toy_checkpoints import PAIRS
 from vanilla_transformer import UserError, serve
 from vanilla_transformer.serving.answers import inspect
 from vanilla_transformer.serving.fields import Fields
-from vanilla_transformer.serving.pairs import Pairs
-from vanilla_transformer.serving.sharing import Abandoned, has_left
+from vanilla_transformer.serving.lanes import Abandoned, has_left
+from vanilla_transformer.serving.language_pairs import Pairs
 
 TEXT = "My old teacher reads a book in the garden."
 ARABIC = "يقرأ معلمي القديم كتابا في الحديقة كل صباح."

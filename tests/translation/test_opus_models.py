@@ -56,7 +56,7 @@ def test_an_unknown_language_tag_is_refused(opus):
 
 def test_text_without_a_tag_is_refused_unless_one_is_given(opus):
     translator = opus[0]
-    with pytest.raises(UserError, match="Line 1 names no language.* >>deu<< >>nld<<.*--language-tag"):
+    with pytest.raises(UserError, match="Line 1 names no language.* >>deu<< >>nld<<.*--target"):
         translator.translate(["the dog"])
     texts, tagged = ["the dog. a cat.", ">>deu<< the dog"], [">>nld<< the dog. a cat.", ">>deu<< the dog"]
     for tag in ("nld", ">>nld<<"):

@@ -64,6 +64,7 @@ def _faults(
             )
         if not {"turned", "language"} <= {*keep}:
             found["turned"], found["language"], are_swapped = check_languages(table, languages, is_copy)
+            found["language"] &= ~is_copy & ~found["turned"]  # those have rules of their own
             if are_swapped and "turned" not in keep:
                 raise UserError(
                     f"The sides of {name} are swapped, as the text shows: they are not {languages[0]} and "

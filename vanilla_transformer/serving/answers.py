@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.serving.fields import Fields, Upload
 from vanilla_transformer.serving.gate import MB
-from vanilla_transformer.serving.pairs import AUTO, LONGEST_READ, Detected, Pair, Pairs
-from vanilla_transformer.serving.sharing import Abandoned, has_left
+from vanilla_transformer.serving.lanes import Abandoned, has_left
+from vanilla_transformer.serving.language_pairs import AUTO, LONGEST_READ, Detected, Pair, Pairs
 from vanilla_transformer.translation.documents import formats
 
 MAX_UNPACKED_BYTES = 50 * MB

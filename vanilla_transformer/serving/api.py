@@ -18,7 +18,7 @@ from vanilla_transformer.serving import answers
 from vanilla_transformer.serving.downloads import Downloads
 from vanilla_transformer.serving.fields import Fields
 from vanilla_transformer.serving.gate import MAX_REQUESTS, Gate, Load, refusal
-from vanilla_transformer.serving.pairs import Pairs
+from vanilla_transformer.serving.language_pairs import Pairs
 
 PAGE_FILES = {
     "/": ("index.html", "text/html"),

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vanilla_transformer.serving.sharing import Abandoned, has_left
+from vanilla_transformer.serving.lanes import Abandoned, has_left
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.serving.pairs import Pairs
+from vanilla_transformer.serving.language_pairs import Pairs
 from vanilla_transformer.translation import doubts
 
 KEY_VARIABLE = "VANILLA_TRANSFORMER_API_KEY"

@@ -11,7 +11,7 @@ from vanilla_transformer.translation import doubts, streams
 from vanilla_transformer.translation.codec import Codec, make_codec
 from vanilla_transformer.translation.directions import choose_direction, directions_of
 from vanilla_transformer.translation.engine import PRECISIONS, Engine, LiveEngine
-from vanilla_transformer.translation.faithful.glossary import Glossary, Tables, as_memory
+from vanilla_transformer.translation.faithful.glossary import Glossary, Memory, Tables
 from vanilla_transformer.translation.file_job import FileJob
 from vanilla_transformer.translation.opening import open_checkpoint
 from vanilla_transformer.translation.reviewing import Review, Translation, alternatives, reviews
@@ -208,7 +208,7 @@ class Translator:
         if source not in self._segmenters:
             self._segmenters[source] = Segmenter(self._codec, source, self.engine.facts.position_limit)
         tables = self._tables.setdefault((source, target), Tables(source, target))
-        for name, build in (("glossary", Glossary), ("memory", as_memory)):
+        for name, build in (("glossary", Glossary), ("memory", Memory)):
             own[name] = tables.get(own.get(name), build, name)  # type: ignore[arg-type]
         return Translating(
             self.engine,

@@ -69,8 +69,11 @@ def _is_inside_a_word(text: str, start: int, end: int) -> bool:
     )
 
 
-def as_memory(pairs: Mapping[str, str]) -> dict[str, str]:
-    return {memory_key(source): target.strip() for source, target in pairs.items() if target.strip()}
+class Memory(dict[str, str]):
+    def __init__(self, pairs: Mapping[str, str]) -> None:
+        super().__init__(
+            (memory_key(source), target.strip()) for source, target in pairs.items() if target.strip()
+        )
 
 
 def memory_key(text: str) -> str:
@@ -85,8 +88,8 @@ class Tables:
         self._known: list[tuple[Any, Any]] = []
 
     def get(self, given: Pairs | None, build: Callable[[Mapping[str, str]], Any], name: str) -> Any:
-        if given is None:
-            return None
+        if given is None or isinstance(given, Glossary | Memory):
+            return given
         if not isinstance(given, Mapping | str | os.PathLike):
             raise UserError(f"The {name} cannot be a {type(given).__name__}: give a dict or a file.")
         key = name, given if isinstance(given, Mapping) else _stamp(Path(given).expanduser())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import babel
 
 from vanilla_transformer.errors import UserError
-from vanilla_transformer.serving.sharing import Lanes
+from vanilla_transformer.serving.lanes import Lanes
 from vanilla_transformer.text.languages import (
     identified,
     identifier_knows,
@@ -75,7 +75,7 @@ class Pairs:
             except UserError as error:
                 errors.append((pair, error))
             else:
-                pair.options[name] = table
+                pair.options[name] = read
                 entries = chain(*read.terms.values()) if name == "glossary" else read.items()
                 languages = tuple(language_code(code) or code for code in (pair.source, pair.target))
                 contents[languages] = {(source, target) for source, target in entries if source != target}

@@ -142,7 +142,7 @@ class SharedEngine:
         def work(rows: list) -> list:
             return getattr(self._engine, method)(*map(list, zip(*rows, strict=True)), *options)
 
-        rows, results = list(zip(*sides, strict=True)), {}
+        rows, results = list(zip(*sides, strict=True)), dict[int, Any]()
         for lane, is_long in ((self._lanes.usual, False), (self._lanes.long, True)):
             own = [index for index, row in enumerate(rows) if (len(row[0]) > LONG_SENTENCE) == is_long]
             if own:

@@ -14,8 +14,8 @@ from servers import save_model
 from vanilla_transformer import UserError
 from vanilla_transformer.serving import answers, gate
 from vanilla_transformer.serving.api import Api
-from vanilla_transformer.serving.pairs import Pairs
-from vanilla_transformer.serving.sharing import Abandoned, Lane, has_left
+from vanilla_transformer.serving.lanes import Abandoned, Lane, has_left
+from vanilla_transformer.serving.language_pairs import Pairs
 
 FIELDS = {"q": "She sleeps.", "source": "en", "target": "zh"}
 
