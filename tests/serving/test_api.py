@@ -194,7 +194,7 @@ def test_bad_files_and_large_bodies_are_refused(server):
         (server.client.get("/translate"), 405, "Method"),
     ]
     for answer, status, cause in answers:
-        assert answer.status_code == status and cause in answer.json()["error"]
+        assert answer.status_code == status and cause in answer.json()["error"] and "--" not in answer.text
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
@@ -120,4 +121,6 @@ class Api:
 async def _refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail)
-    return refusal(400, str(error))
+    # A client cannot give the command's options.
+    message = re.sub(r", or (give|add) (the right )?--.*", ".", str(error))
+    return refusal(400, message.replace("give --encoding", "save it as UTF-8"))

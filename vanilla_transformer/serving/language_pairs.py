@@ -52,6 +52,7 @@ class Pairs:
         lanes, tables = Lanes(), {name: options.pop(name, None) for name in ("glossary", "memory")}
         for checkpoint in checkpoints:
             translator, before = Translator.from_pretrained(checkpoint, **loading), len(self.by_languages)
+            translator._codec.keep_no_words()
             shared = lanes.shared(translator)
             for source, target in translator.directions:
                 codes = _code(source or ANY_SOURCE), _code(target or UNNAMED_TARGET)

@@ -35,6 +35,9 @@ class Codec:
     def _by_id(self) -> list[dict[int, str]]:
         return [{token: text for text, token in self.vocabulary(side).items()} for side in (False, True)]
 
+    def keep_no_words(self) -> None:
+        """For a program of many threads. Each would fill a cache of its own, of some megabytes."""
+
     def to_json(self) -> dict[str, Any] | None:
         """What `codec_from_json` takes; None if the codec needs transformers."""
         return None
@@ -108,6 +111,10 @@ class BackendCodec(Codec):
 
     def __reduce__(self) -> tuple:
         return codec_from_json, (self.to_json(),)  # pickling the backend would lose the last setting above
+
+    def keep_no_words(self) -> None:
+        if resize := getattr(self.backend.model, "_resize_cache", None):
+            resize(0)
 
     def to_json(self) -> dict[str, Any]:
         arguments = {
