@@ -267,7 +267,7 @@ def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken,
         max_steps=3,
         dropout=0.0,
     )
-    assert summary["plan"]["learning_rate"] == 0.001
+    assert summary["plan"]["learning_rate"] == 0.0004
     assert json.loads((tuned / "generation_config.json").read_text()) == settings
     assert AutoTokenizer.from_pretrained(tuned).get_vocab() == AutoTokenizer.from_pretrained(base).get_vocab()
     config = json.loads((tuned / "config.json").read_text())

@@ -251,8 +251,8 @@ def _default(
         return replace(
             plan,
             optimizer="adam",
-            learning_rate=plan.learning_rate / 4,
-            anchor_weight=10.0,
+            learning_rate=plan.learning_rate / 10,
+            anchor_weight=4.0,
             addition_start=0.5 * bool(work.held_out_share),
             addition_share=round(2 * work.held_out_share, 3),  # they have half the run
             weight_decay=0.0,
