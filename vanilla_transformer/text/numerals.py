@@ -125,7 +125,7 @@ def in_words(numeral: Numeral, language: str | None, may_be_a_month: bool) -> re
     return _words_for(min(whole), language, may_be_a_month) if whole else None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)  # a pattern takes about 20 kB
 def _words_for(number: int, language: str | None, may_be_a_month: bool) -> re.Pattern[str] | None:
     forms = _spellings(number, language)
     if may_be_a_month and 1 <= number <= 12 and (locale := _locale(language)):
