@@ -118,9 +118,8 @@ class Pairs:
         sources = [pair.source for pair in self._into(target)]
         best, surest = next(iter(_ranked(text, sources)), None), self._identified(text)[0]
         is_long = len(text.encode()) >= SHORTEST_SURE
-        # The identifier takes a language that it lacks for some other.
-        unknown = [code for code in sources if not identifier_knows(language_code(code))]
-        # It also spreads Chinese over several languages, so none of them is sure.
+        unknown = _unknown(sources)
+        # The identifier spreads Chinese over several languages, so none of them is sure.
         is_only_one = best and not unknown and best.confidence == 0 < surest.confidence
         is_sure = is_long and (surest.confidence >= 100 * SURE or is_only_one)
         if best is None or (is_sure and same_language(surest.language, target)):
@@ -132,8 +131,7 @@ class Pairs:
     def detect(self, text: str) -> list[Detected]:
         """The likeliest first. It is one of the server's languages, unless the text is surely in another."""
         found = self._identified(text)
-        named = [code for code in self.languages if code not in (ANY_SOURCE, UNNAMED_TARGET)]
-        unknown = [code for code in named if not identifier_knows(language_code(code))]
+        unknown = _unknown([code for code in self.languages if code not in (ANY_SOURCE, UNNAMED_TARGET)])
         return [Detected(unknown[0], 0.0)] if unknown and not _is_plausible(found[0], text) else found
 
     def _identified(self, text: str) -> list[Detected]:
@@ -159,6 +157,11 @@ def _named(name: str, by_code: dict[str, Any]) -> list:
     name = ALIASES.get(name, name)
     exact = [value for code, value in by_code.items() if code.casefold() == _code(name).casefold()]
     return exact or [value for code, value in by_code.items() if same_language(code, name)]
+
+
+def _unknown(codes: list[str]) -> list[str]:
+    """Those that the identifier lacks. It takes a text in one of them for some other language."""
+    return [code for code in codes if not identifier_knows(language_code(code))]
 
 
 def _is_plausible(found: Detected, text: str) -> bool:
