@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from vanilla_transformer.data.demo_corpus import demo_corpus
+from vanilla_transformer.training.loop.trainer import TranslationTrainer
 from vanilla_transformer.training.run import train
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format_1"
@@ -41,6 +42,11 @@ def toy_train(output, corpus=None, **changes):
     return train(
         corpus, output=output, **{name: value for name, value in options.items() if value is not None}
     )
+
+
+def taking_any_weights(monkeypatch):
+    """A toy's BLEU is noise, on which fine-tuning may return its starting weights."""
+    monkeypatch.setattr(TranslationTrainer, "_is_no_worse", lambda *_: True)
 
 
 def weights(folder):

@@ -9,7 +9,7 @@ from marian_checkpoints import save_marian
 from safetensors.torch import load_file, save_file
 from toy_checkpoints import TEXTS, toy_tokenizer
 from toy_models import toy_batch
-from training_runs import toy_train
+from training_runs import taking_any_weights, toy_train
 from transformers import AutoModelForSeq2SeqLM, pipeline
 
 from vanilla_transformer import Translator
@@ -83,7 +83,8 @@ def test_translator_and_the_pipeline_take_an_adapter(saved, tmp_path):
     assert [answer["translation_text"] for answer in answers] == expected
 
 
-def test_fine_tuning_starts_from_the_merged_model(tmp_path):
+def test_fine_tuning_starts_from_the_merged_model(tmp_path, monkeypatch):
+    taking_any_weights(monkeypatch)
     toy_train(tmp_path / "base")
     save_adapter(tmp_path / "base", tmp_path / "adapter")
     toy_train(tmp_path / "tuned", from_checkpoint=tmp_path / "adapter", max_steps=10)

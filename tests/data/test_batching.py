@@ -18,7 +18,7 @@ def test_each_pair_once_and_each_batch_within_budget(attempts, monkeypatch):
         random = np.random.default_rng(seed)
         pairs, budget, multiple = random.integers([30, 60, 1], [400, 900, 7]).tolist()
         lengths = random.integers(1, 41, (2, pairs))
-        sampler = TokenBatchSampler(*lengths, budget, seed, multiple)
+        sampler = TokenBatchSampler(*lengths, budget, seed, multiple, mixes_lengths=seed % 2)
         for number in range(3):
             batches = epoch(sampler, number)
             assert len(batches) == len(sampler) and len(batches) % multiple == 0
@@ -35,6 +35,12 @@ def test_batches_are_full_grouped_by_length_and_new_in_each_epoch():
     assert not set(map(frozenset, first)) & set(map(frozenset, second))
     assert epoch(TokenBatchSampler(lengths, lengths, 1000, seed=0), 1) == second
     assert epoch(TokenBatchSampler(lengths, lengths, 1000, seed=1), 1) != second
+
+
+def test_a_batch_of_mixed_lengths_is_a_fair_sample():
+    lengths = np.random.default_rng(0).integers(5, 60, 5000)
+    batches = epoch(TokenBatchSampler(lengths, lengths, 1000, seed=0, mixes_lengths=True), 0)
+    assert np.std([lengths[batch].mean() for batch in batches]) < lengths.std() / 4
 
 
 def test_impossible_requests_are_refused():

@@ -16,7 +16,7 @@ def test_the_card_has_metadata_scores_and_a_snippet_that_runs(unbroken, monkeypa
     assert (card.data.language, card.data.pipeline_tag) == (["en", "zh"], "translation")
     results = {result.metric_type: result.metric_value for result in card.data.eval_results}
     assert results == {name: round(scores[name], 2) for name in ("bleu", "chrf")}
-    assert scores["bleu_signature"] in card.text and "`learning_rate` | 0.004" in card.text
+    assert scores["bleu_signature"] in card.text and "`learning_rate` | 0.006" in card.text
     assert not any(source in card.content for source in demo_corpus(80, seed=0)["source"])
 
     monkeypatch.chdir(unbroken)

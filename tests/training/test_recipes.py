@@ -6,7 +6,11 @@ from vanilla_transformer import VanillaTransformerConfig, VanillaTransformerForC
 from vanilla_transformer.training.plan import recipes
 from vanilla_transformer.training.plan.machine import Machine
 
-LAPTOP, GPU, CLUSTER = Machine(130e9), Machine(20e12, precision="bf16"), Machine(160e12, 8, precision="bf16")
+LAPTOP, GPU, CLUSTER = (
+    Machine(130e9, is_cpu=True),
+    Machine(20e12, precision="bf16"),
+    Machine(160e12, 8, precision="bf16"),
+)
 MULTI30K, WMT14 = (29_000, 420_000), (4_500_000, 130_000_000)  # pairs and target tokens
 
 
@@ -36,6 +40,8 @@ def test_the_paper_recipe_is_as_published(machine, preset, steps, averaged, drop
     assert (plan.weight_decay, plan.max_grad_norm, plan.patience) == (0, 0, 0)
     assert (plan.max_steps, plan.warmup_steps, plan.average_count) == (steps, 4000, averaged)
     assert (plan.dropout, plan.label_smoothing) == (dropout, 0.1)
+    assert not (plan.sampled_outputs or plan.mixes_lengths)
+    assert not (plan.matches_cross_attention or plan.embeds_by_company)
 
 
 def test_smaller_batches_keep_the_papers_step():
@@ -60,6 +66,22 @@ def test_dropout_grows_with_the_epochs_and_falls_with_the_corpus():
     short, medium, long = (plan_for(MULTI30K, LAPTOP, minutes)[1].dropout for minutes in (2, 15, 60))
     assert short < medium < long
     assert plan_for(WMT14, CLUSTER, 600)[1].dropout < long
+
+
+def test_text_that_is_seen_once_gets_no_dropout():
+    assert plan_for(WMT14, LAPTOP, 120)[1].dropout == 0
+
+
+def test_a_short_run_takes_smaller_batches_at_a_higher_rate():
+    short, long = (plan_for(WMT14, LAPTOP, minutes, preset="tiny")[1] for minutes in (3, 60))
+    assert short.batch_tokens < long.batch_tokens / 4 and short.learning_rate > long.learning_rate == 0.004
+
+
+def test_only_a_cpu_samples_outputs_and_mixes_lengths():
+    on_cpu, on_gpu = (plan_for(MULTI30K, machine, 30)[1] for machine in (LAPTOP, GPU))
+    assert on_cpu.sampled_outputs and on_cpu.mixes_lengths
+    assert not (on_gpu.sampled_outputs or on_gpu.mixes_lengths)
+    assert not plan_for((2000, 29_000), LAPTOP)[1].sampled_outputs  # its whole vocabulary is as cheap
 
 
 def test_only_a_corpus_that_is_seen_many_times_gets_both_directions_and_more_decay():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset, concatenate_datasets
 from toy_models import toy_model
-from training_runs import MODEL, history, same_weights, toy_train, weights
+from training_runs import MODEL, history, same_weights, taking_any_weights, toy_train, weights
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from vanilla_transformer import UserError
@@ -253,7 +253,8 @@ def test_a_timed_run_uses_its_time_and_decays_by_the_clock(tmp_path, monkeypatch
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
-def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken, tmp_path):
+def test_fine_tuning_starts_from_the_checkpoint_and_keeps_its_settings(unbroken, tmp_path, monkeypatch):
+    taking_any_weights(monkeypatch)
     base = shutil.copytree(unbroken, tmp_path / "base")
     settings = json.loads((base / "generation_config.json").read_text()) | {"num_beams": 3}
     (base / "generation_config.json").write_text(json.dumps(settings))

@@ -16,9 +16,11 @@ PACKING_ATTEMPTS = 8
 class TokenBatchSampler:
     """Yields lists of indices: each pair once an epoch, at most `max_tokens` real tokens on either side.
 
-    Pairs of similar length share a batch, with new neighbours in every epoch. The batches depend only on
-    `seed` and the epoch. Their number never changes (Trainer reads it once) and is a multiple of
-    `multiple_of`, so they can be dealt to that many processes with none left over.
+    Pairs of similar length share a batch, with new neighbours in every epoch. With `mixes_lengths` any pairs
+    do: each batch is then a fair sample, which learns faster wherever padding costs nothing.
+
+    The batches depend only on `seed` and the epoch. Their number never changes (Trainer reads it once) and
+    is a multiple of `multiple_of`, so they can be dealt to that many processes with none left over.
     """
 
     def __init__(
@@ -28,9 +30,10 @@ class TokenBatchSampler:
         max_tokens: int,
         seed: int,
         multiple_of: int = 1,
+        mixes_lengths: bool = False,
     ) -> None:
         self.lengths = np.stack([np.asarray(side, np.int32) for side in (source_lengths, target_lengths)])
-        self.max_tokens = max_tokens
+        self.max_tokens, self.mixes_lengths = max_tokens, mixes_lengths
         self.seed = seed
         self.epoch = 0
         pairs = self.lengths.shape[1]
@@ -67,9 +70,9 @@ class TokenBatchSampler:
             yield order[bounds[batch] : bounds[batch + 1]].tolist()
 
     def _pack(self, random: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-        """Sort the pairs roughly by length and fill batches in turn: the order, and each batch's end."""
+        """Put the pairs in order and fill batches in turn: the order, and each batch's end."""
         noise = random.uniform(1 - LENGTH_NOISE, 1 + LENGTH_NOISE, self.lengths.shape[1])
-        order = np.argsort(self.lengths.max(axis=0) * noise, kind="stable")
+        order = np.argsort(noise if self.mixes_lengths else self.lengths.max(axis=0) * noise, kind="stable")
         totals = [
             np.cumulative_sum(side[order], dtype=np.int64, include_initial=True) for side in self.lengths
         ]

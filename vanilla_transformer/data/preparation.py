@@ -21,7 +21,7 @@ from vanilla_transformer.data.pairs import BATCH_PAIRS, as_dataset, as_table, co
 from vanilla_transformer.data.tokenizer import train_on_pairs, wrap_tokenizer
 from vanilla_transformer.errors import UserError
 
-TOKENIZER_SAMPLE_BYTES = 60_000_000  # more text changes the vocabulary little, and costs memory
+TOKENIZER_SAMPLE_BYTES = 30_000_000  # more text changes the vocabulary little, and costs memory
 LONG_SENTENCE_BYTES = 1000
 LONGEST_TOKEN_CHARACTERS = 65  # text with more characters than this per allowed token is not even tokenized
 

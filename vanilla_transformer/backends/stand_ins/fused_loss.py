@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
+from vanilla_transformer.backends.stand_ins.sampled_softmax import narrowed
 
 CHUNK_ROWS = {"cpu": 512}  # few enough logits to stay in the processor's cache
 LARGE_CHUNK_ROWS = 4096  # elsewhere, enough to keep the device busy
@@ -64,7 +65,7 @@ class DeferredLogits(Tensor):
         counted = (labels != ignore_index).nonzero().squeeze(1)
         if len(counted) < len(labels):
             x, labels = x.index_select(0, counted), labels[counted]
-        return FusedLoss.apply(x, weight, bias, labels, label_smoothing, self.products)
+        return FusedLoss.apply(x, *narrowed(weight, bias, labels), label_smoothing, self.products)
 
 
 def _computed(value: Any) -> Any:

@@ -29,6 +29,11 @@ class PaddedPairs(torch.utils.data.Dataset):
     def unvaried(self) -> "PaddedPairs":
         return PaddedPairs(self.encoded, self.pad_token_id)
 
+    def count_tokens(self, column: str, vocabulary: int) -> Tensor:
+        """How often each token occurs there."""
+        chunks = (chunk.flatten().to_numpy() for chunk in self.encoded[:][column].chunks)
+        return torch.from_numpy(sum(np.bincount(ids, minlength=vocabulary) for ids in chunks))
+
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
         table = self.encoded[indices]
         sources, targets = table["input_ids"], table["labels"]

@@ -17,7 +17,7 @@ from vanilla_transformer.errors import UserError
 from vanilla_transformer.model.configuration import VanillaTransformerConfig
 from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 from vanilla_transformer.text.languages import bracketed_tag, tag_for
-from vanilla_transformer.training.loop import imported
+from vanilla_transformer.training.loop import head_start, imported
 from vanilla_transformer.training.loop.anchoring import Anchor
 from vanilla_transformer.training.loop.building import Start, load_start, rebuild
 from vanilla_transformer.training.loop.collating import PaddedPairs
@@ -32,7 +32,7 @@ from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results.resuming import RunState
 from vanilla_transformer.translation.codec import make_codec
 
-LEXICON_PAIRS = 10_000
+LEXICON_PAIRS, EMBEDDING_PAIRS = 10_000, 100_000
 
 
 @dataclass
@@ -96,15 +96,17 @@ def prepare(
     source_lengths, target_lengths = (lengths[f"{side}_length"].to_numpy() for side in ("source", "target"))
     corpus_tokens = int(target_lengths.sum(dtype=np.int64))
 
-    def batches(batch_tokens: int, accumulation: int) -> tuple[TokenBatchSampler, int]:
+    def batches(batch_tokens: int, accumulation: int, is_mixed: bool) -> tuple[TokenBatchSampler, int]:
         seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
         per_step = accumulation * machine.processes
-        sampler = TokenBatchSampler(source_lengths, target_lengths, batch_tokens, seed, multiple_of=per_step)
+        sampler = TokenBatchSampler(source_lengths, target_lengths, batch_tokens, seed, per_step, is_mixed)
         return sampler, len(sampler) // per_step
 
     if checkpoint:  # the plan stands, even on a machine that would now make another
         state = RunState.load(checkpoint)
-        sampler, steps_per_epoch = batches(state.plan.batch_tokens, state.plan.gradient_accumulation_steps)
+        sampler, steps_per_epoch = batches(
+            state.plan.batch_tokens, state.plan.gradient_accumulation_steps, state.plan.mixes_lengths
+        )
     else:
         work = recipes.Workload(
             config=config,
@@ -117,7 +119,10 @@ def prepare(
         )
         tokens_per_pair = max(source_lengths.mean(), target_lengths.mean())
         given = planned_options(request.options, tokens_per_pair)
-        sampler, steps_per_epoch = batches(*recipes.plan_batches(request.recipe, work, given))
+        sampler, steps_per_epoch = batches(
+            *recipes.plan_batches(request.recipe, work, given),
+            recipes.mixes_lengths(request.recipe, machine, given),
+        )
         given = planned_options(request.options, tokens_per_pair, steps_per_epoch)
         state = RunState.new(
             recipes.make_plan(request.recipe, work, steps_per_epoch, validation.tokens, given)
@@ -143,8 +148,11 @@ def prepare(
             base[0], make_codec(tokenizer), imported.known_tags(tokenizer), tokens, arguments.device
         )
     set_seed(arguments.seed)
+    model = _build_model(request, config, state.plan, start[0] if start else None)
+    if not start:
+        _give_head_start(model, state.plan, encoded, steps_per_epoch)
     return Prepared(
-        model=_build_model(request, config, state.plan, start[0] if start else None),
+        model=model,
         tokenizer=tokenizer,
         pairs=PaddedPairs(encoded, config.pad_token_id, variations, arguments.seed),
         sampler=sampler,
@@ -221,10 +229,23 @@ def _variations(
         return None
     if not tokenizer.is_fast:
         raise UserError(f"{names[0]} needs a tokenizer that train has made: leave it at 0.")
-    rows = np.random.default_rng(0).permutation(len(encoded))[:LEXICON_PAIRS]
+    return Variations(plan, make_codec(tokenizer), _sample(encoded, LEXICON_PAIRS), max_tokens)
+
+
+def _sample(encoded: Dataset, size: int) -> list[tuple[list[int], list[int]]]:
+    rows = np.random.default_rng(0).permutation(len(encoded))[:size]
     sample = encoded[rows.tolist()]
-    pairs = list(zip(sample["input_ids"], sample["labels"], strict=True))
-    return Variations(plan, make_codec(tokenizer), pairs, max_tokens)
+    return list(zip(sample["input_ids"], sample["labels"], strict=True))
+
+
+def _give_head_start(model: Any, plan: recipes.Plan, encoded: Dataset, steps_per_epoch: int) -> None:
+    if plan.matches_cross_attention:
+        head_start.match_cross_attention(model)
+    if plan.embeds_by_company:
+        # Counting a pair costs a hundredth of training on it, so a very short run counts few.
+        size = min(EMBEDDING_PAIRS, 10 * len(encoded) * (plan.max_steps or math.inf) / steps_per_epoch)
+        pairs = (source + target for source, target in _sample(encoded, math.ceil(size)))
+        head_start.embed_by_company(model.get_input_embeddings().weight, pairs)
 
 
 def _build_model(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from transformers.trainer_callback import PrinterCallback
 
 from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
 from vanilla_transformer.backends.stand_ins.precision import int16_products
+from vanilla_transformer.backends.stand_ins.sampled_softmax import chances_of_being_drawn, sampling_outputs
 from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
 from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
@@ -76,6 +78,8 @@ class TranslationTrainer(Seq2SeqTrainer):
         """Train to the end and leave the chosen weights in the model. Returns how that went."""
         if self.clock.budget < math.inf:  # the first search may compile kernels, so count that time now
             self.run.validation.warm_up(self.model)
+            if self.plan.embeds_by_company and checkpoint is None:  # it beats guessing with no training
+                self.notes["loss_at_start"] = measure_learning(self.model, self.run.pairs.unvaried())["loss"]
         if self.run.is_fine_tuning and checkpoint is None:
             self.notes["before"] = self._score()
             self.selection.note_validation(self.model, self.notes["before"], 0)
@@ -106,6 +110,8 @@ class TranslationTrainer(Seq2SeqTrainer):
         learning = measure_learning(self.model, self.run.pairs.unvaried())
         found: dict[str, Any] = {"ending": ending, "weights": weights, "scores": scores, "learning": learning}
         found |= {f"scores_{name}": self.notes[name] for name in ("before", "unseen") if name in self.notes}
+        if "loss_at_start" in self.notes:
+            found["loss_at_start"] = self.notes["loss_at_start"]
         if "back_translations" in self.notes:
             found["back_translated"] = int((self.notes["back_translations"][1] > 0).sum())
         if self.plan.fits_length_penalty and scores.get("bleu", 0) >= CLEAR_BLEU / 2:
@@ -217,12 +223,22 @@ class TranslationTrainer(Seq2SeqTrainer):
                         model.train(), min(self.plan.batch_tokens, ANCHOR_TOKENS), seed
                     )
                     self.accelerator.backward(self.plan.anchor_weight * drift)
-            loss = super().training_step(model, inputs, num_items_in_batch)
+            with sampling_outputs(self.chances):
+                loss = super().training_step(model, inputs, num_items_in_batch)
         if not self.accelerator.reduce(loss).isfinite():  # summed, so that all processes stop together
             raise Diverged
         if self.accelerator.sync_gradients:
             torch._foreach_copy_(self.last_good_weights, self.weights)
         return loss
+
+    @cached_property
+    def chances(self) -> Tensor | None:
+        """Each token's, of being in a step's softmax."""
+        if not self.plan.sampled_outputs:
+            return None
+        columns = ["labels", "input_ids"] if self.plan.both_ways_share else ["labels"]
+        counts = [self.run.pairs.count_tokens(name, self.model.config.output_vocab_size) for name in columns]
+        return chances_of_being_drawn(torch.stack(counts).sum(dim=0), self.plan.sampled_outputs)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return 0  # Trainer's estimate counts padding, and recounts the parameters at every step

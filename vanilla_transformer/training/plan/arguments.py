@@ -57,7 +57,11 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "a number from 0 up": (
         lambda value: value >= 0,
         "warmup_steps weight_decay max_grad_norm adam_epsilon patience muon_block_rows anchor_weight "
-        "addition_share",
+        "addition_share sampled_outputs",
+    ),
+    "true or false": (
+        lambda value: value in (0, 1),
+        "mixes_lengths matches_cross_attention embeds_by_company always_average fits_length_penalty",
     ),
 }
 

@@ -20,6 +20,7 @@ MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
 MAX_VALIDATION_PAIRS = 3000
 FEW_PAIRS = 2000  # in fine-tuning on no more than these, none stays held out
 MOST_REPEATS, MOST_SAMPLED_UP = 1000, 20
+SAMPLED_OUTPUTS = 1500  # tokens in the softmax of a training step on a CPU, beside the batch's own
 MUON_SHARE = 0.05  # of a step's arithmetic
 UNTIMED_MINUTES = 12 * 60  # a run with no limit is planned to take no longer than this
 
@@ -33,7 +34,7 @@ VARIATIONS = {
 }
 
 # The default recipe's presets, largest first: the pairs that each needs, and its largest vocabulary.
-SIZES = {"base": (1_000_000, 32_000), "small": (100_000, 16_000), "tiny": (0, 10_000)}
+SIZES = {"base": (1_000_000, 32_000), "small": (100_000, 32_000), "tiny": (0, 24_000)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,10 @@ class Plan:
     max_grad_norm: float  # 0 for no clipping
     dropout: float
     label_smoothing: float
+    # A new model's starting weights: see loop/head_start.py.
+    matches_cross_attention: bool = False
+    embeds_by_company: bool = False
+    sampled_outputs: int = 0  # see backends/stand_ins/sampled_softmax.py; 0 scores the whole vocabulary
     both_ways_share: float = 0.0  # the first share of the run also translates from target to source
     # The shares of the pairs that loop/variations.py changes.
     upper_case_share: float = 0.0
@@ -78,6 +83,7 @@ class Plan:
 
     batch_tokens: int  # on each side, on one device
     gradient_accumulation_steps: int
+    mixes_lengths: bool = False  # in one batch
 
     max_steps: int | None  # None leaves the end to the clock
     warmup_steps: int
@@ -111,7 +117,8 @@ def choose_preset(recipe: str, pairs: int, machine: Machine, max_minutes: float 
     if recipe == "paper":
         return "base"
     for preset, (pairs_needed, vocab_size) in SIZES.items():
-        parameters = count_parameters(VanillaTransformerConfig.from_preset(preset, vocab_size=vocab_size))
+        config = VanillaTransformerConfig.from_preset(preset, vocab_size=vocab_size)
+        parameters = parameters_at_work(config, machine)
         affordable = machine.tokens_in(max_minutes or UNTIMED_MINUTES, parameters)
         if pairs >= pairs_needed and affordable >= 15 * parameters:
             return preset
@@ -119,7 +126,7 @@ def choose_preset(recipe: str, pairs: int, machine: Machine, max_minutes: float 
 
 
 def choose_vocab_size(recipe: str, pairs: int, preset: str) -> int:
-    """Rare tokens are learned badly, and in a small model the vocabulary is half of the arithmetic."""
+    """Longer tokens make shorter sentences, but rare tokens are learned badly."""
     if recipe == "paper":
         return 37_000
     _, largest = SIZES.get(preset, SIZES["base"])
@@ -141,13 +148,27 @@ def count_parameters(config: VanillaTransformerConfig) -> int:
     return encoder + decoder + config.vocab_size * config.d_model
 
 
+def parameters_at_work(config: VanillaTransformerConfig, machine: Machine) -> int:
+    """Those that a step of the default recipe multiplies by. The batch's own tokens double the sample."""
+    passed_over = max(0, config.vocab_size - 2 * SAMPLED_OUTPUTS) if _samples_outputs(config, machine) else 0
+    return count_parameters(config) - passed_over * config.d_model
+
+
+def mixes_lengths(recipe: str, machine: Machine, given: dict[str, Any]) -> bool:
+    """Only the CPU's attention skips padding."""
+    return given.get("mixes_lengths", recipe == "default" and machine.is_cpu)
+
+
 def plan_batches(recipe: str, work: Workload, given: dict[str, Any]) -> tuple[int, int]:
     """Tokens in a batch on one device, and batches accumulated for a step."""
     processes = work.machine.processes
     if recipe == "paper":
         step_tokens = min(25_000, work.corpus_tokens)
     else:
-        step_tokens = _clamp(3.5 * math.sqrt(min(work.corpus_tokens, _affordable_tokens(work))), 1000, 25_000)
+        # A short run gains more from many steps than it loses to each one's fixed cost.
+        step_tokens = _clamp(
+            math.sqrt(min(12.25 * work.corpus_tokens, _affordable_tokens(work))), 1000, 25_000
+        )
         if work.fine_tuning:  # a few corrections need many steps
             step_tokens = min(step_tokens, max(MAX_SENTENCE_TOKENS, work.corpus_tokens // 8))
         if step_tokens <= MAX_BATCH_TOKENS or "batch_tokens" in given:
@@ -184,6 +205,7 @@ def make_plan(
     shared = {
         "batch_tokens": batch_tokens,
         "gradient_accumulation_steps": accumulation,
+        "mixes_lengths": mixes_lengths(recipe, work.machine, given),
         "precision": work.machine.precision,
         "label_smoothing": work.config.label_smoothing,
         "max_steps": max_steps,
@@ -228,6 +250,8 @@ def _default(
     # Measured at d_model 128. A wider post-norm model needs a lower rate and a longer warm-up.
     width = max(1, work.config.d_model / 128)
     learning_rate = 0.004 / width
+    if not work.fine_tuning:  # few steps must each go further
+        learning_rate = round(learning_rate * float(np.clip((3000 / steps) ** 0.25, 1, 1.5)), 6)
     # Only with many epochs.
     both_ways_share = round(float(np.interp(epochs, [8, 25], [0, 0.5])), 2) * can_go_both_ways(work.config)
     plan = Plan(
@@ -256,13 +280,24 @@ def _default(
             addition_start=0.5 * bool(work.held_out_share),
             addition_share=round(2 * work.held_out_share, 3),  # they have half the run
             weight_decay=0.0,
-            dropout=work.config.dropout,
+            dropout=max(work.config.dropout, 0.1),  # a new model may have needed none
             both_ways_share=0.0,
         )
     if work.has_monolingual_text:  # the model is its own back-translator, once it has learned both ways
         share = given.get("both_ways_share", 0.4)
         plan = replace(plan, both_ways_share=share, addition_start=share, addition_share=1.0)
-    return replace(plan, fits_length_penalty=True, **VARIATIONS)  # type: ignore[arg-type]
+    return replace(
+        plan,
+        matches_cross_attention=True,
+        embeds_by_company=True,
+        sampled_outputs=SAMPLED_OUTPUTS * _samples_outputs(work.config, work.machine),
+        fits_length_penalty=True,
+        **VARIATIONS,  # type: ignore[arg-type]
+    )
+
+
+def _samples_outputs(config: VanillaTransformerConfig, machine: Machine) -> bool:
+    return machine.is_cpu and config.output_vocab_size > 3 * SAMPLED_OUTPUTS
 
 
 def _muon_block_rows(work: Workload, step_tokens: float) -> int:
@@ -278,8 +313,8 @@ def _muon_block_rows(work: Workload, step_tokens: float) -> int:
 
 def _dropout(epochs: float, parameters_per_token: float) -> float:
     """Dropout slows learning, so it pays only over many epochs of a corpus that could be memorised."""
-    exposure = math.log(epochs * parameters_per_token)
-    return round(float(np.interp(exposure, np.log([40, 190, 800]), [0.1, 0.17, 0.3])), 2)
+    exposure = math.log(max(1, (epochs - 1) * parameters_per_token))
+    return round(float(np.interp(exposure, np.log([5, 40, 190, 800]), [0, 0.1, 0.17, 0.3])), 2)
 
 
 def _weight_decay(learning_rate: float, steps_per_epoch: float) -> float:
@@ -288,7 +323,10 @@ def _weight_decay(learning_rate: float, steps_per_epoch: float) -> float:
 
 
 def _affordable_tokens(work: Workload) -> float:
-    return work.machine.tokens_in(work.max_minutes or UNTIMED_MINUTES, count_parameters(work.config))
+    parameters = (
+        count_parameters(work.config) if work.fine_tuning else parameters_at_work(work.config, work.machine)
+    )
+    return work.machine.tokens_in(work.max_minutes or UNTIMED_MINUTES, parameters)
 
 
 def _is_big(config: VanillaTransformerConfig) -> bool:

@@ -24,7 +24,7 @@ CLEAR_BLEU = 10  # a model that scores this translates, whatever its gain
 NOISE_BLEU = 1  # noise can score this much
 LONGEST_TRIAL_STEPS = 500  # a run this short may be a trial of the set-up, and need not translate yet
 UNTRAINED_LOSS_MARGIN = 1.0  # a new model's loss is within this of guessing
-LEAST_TIMED_PROGRESS = 0.5  # nats below guessing; the user of --max-minutes did not choose so few steps
+LEAST_TIMED_PROGRESS = 0.5  # nats; the user of --max-minutes did not choose so few steps
 
 
 @torch.no_grad()
@@ -64,14 +64,15 @@ def failure(summary: Summary) -> str | None:
         return (
             f"The loss stopped being finite after step {steps:,}, so the run failed: train with {lower_rate}."
         )
-    if reads_source(summary) or "learning" not in summary:
+    if translates(summary) or "learning" not in summary:
         return None
-    progress = summary["learning"]["loss_of_guessing"] - summary["learning"]["loss"]
-    if not progress > -UNTRAINED_LOSS_MARGIN:
+    loss, guessing = summary["learning"]["loss"], summary["learning"]["loss_of_guessing"]
+    if not (loss < guessing + UNTRAINED_LOSS_MARGIN or reads_source(summary)):
         return f"The model ended worse than an untrained one: train with {lower_rate}."
+    progress = min(guessing, summary.get("loss_at_start", guessing)) - loss
     if summary["ending"] == "time" and progress < LEAST_TIMED_PROGRESS:
         return f"The model learned nothing in the {steps:,} steps that fitted: give more --max-minutes."
-    if steps > LONGEST_TRIAL_STEPS:
+    if steps > LONGEST_TRIAL_STEPS and not reads_source(summary):
         return (
             f"After {steps:,} steps the model still ignores its source: check that the corpus's sides are "
             "aligned, and train for longer or with another --learning-rate."
