@@ -202,7 +202,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_good_weights(tmp_path, mon
         optimizer.param_groups[0]["params"][0].grad.fill_(torch.nan)
 
     before_call(monkeypatch.setattr, f"{TRAINING}.loop.muon.Muon.step", broken_step, spoil)
-    with pytest.raises(UserError, match=f"finite after step {broken_step},"):
+    with pytest.raises(UserError, match=f"finite by step {broken_step},"):
         toy_train(tmp_path, save_steps=1)
     assert checkpoint_names(tmp_path)[-1] == f"checkpoint-{broken_step - 1}"
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())

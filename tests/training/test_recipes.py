@@ -97,7 +97,7 @@ def test_only_a_corpus_that_is_seen_many_times_gets_both_directions_and_more_dec
 def test_every_default_plan_is_sane(corpus, machine, minutes):
     config, plan, _ = plan_for(corpus, machine, minutes)
     assert 1000 <= config.vocab_size <= 32_000
-    assert recipes.MAX_SENTENCE_TOKENS <= plan.batch_tokens <= recipes.MAX_BATCH_TOKENS
+    assert recipes.MAX_SENTENCE_TOKENS <= plan.batch_tokens <= Machine.batch_tokens
     assert (plan.max_steps is None) == (minutes is not None)
     assert 1 <= plan.warmup_steps <= (plan.max_steps or math.inf) / 4
     assert 0 < plan.learning_rate < 0.01 and 0 <= plan.dropout <= 0.4

@@ -2,7 +2,7 @@
 
 Decoding takes the first of these that computes what the model's `forward` does:
 
-    kernels   a program traced from that code (tracing/), run by runtime/
+    kernels   a program traced from that code (tracing/), run by runtime/; or on a GPU, gpu/
     torch     that code itself, with a cache of keys and values
     plain     that code on the whole sentence so far, at every step
 
@@ -19,6 +19,8 @@ import torch
 from torch import nn
 
 from vanilla_transformer.backends import packing
+from vanilla_transformer.backends.gpu import support
+from vanilla_transformer.backends.gpu.gpu_decoding import GpuDecoding, Searches
 from vanilla_transformer.backends.stand_ins.lending import lending, stand_ins_of
 from vanilla_transformer.backends.stand_ins.precision import kind_of_products
 from vanilla_transformer.backends.tracing.whole_model import Traced, trace_model
@@ -38,6 +40,7 @@ EAGER = 'attn_implementation is "eager"'
 
 # By model: the digest of its weights, and what `generate` has packed from them.
 _kept: weakref.WeakKeyDictionary[Any, tuple[int, KernelDecoding]] = weakref.WeakKeyDictionary()
+_on_gpus: weakref.WeakKeyDictionary[Any, Searches] = weakref.WeakKeyDictionary()
 _code_as_imported = Snapshot([VanillaTransformerForConditionalGeneration])
 # It is kept from now on, so that a later edit of the files cannot count.
 store.source_digest(*store.PROGRAM_SOURCES)
@@ -50,6 +53,20 @@ def _guard_forks() -> None:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
+@torch.compiler.assume_constant_result
+def _may_break_the_graph() -> bool:
+    """False under `fullgraph=True` and in an export. torch has no public way to ask."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    translator = InstructionTranslator.current_tx()
+    return not (translator.one_graph or translator.error_on_graph_break or translator.export)
+
+
+@torch.compiler.disable
+def _call_uncompiled(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 class FastBackend(Backend):
     def standing_in(self, model: Any, loss_only: bool = False) -> AbstractContextManager:
         # DataParallel makes new replicas for every step, which would each have to be checked.
@@ -58,7 +75,15 @@ class FastBackend(Backend):
         _guard_forks()
         if model.training:  # its weights are about to change
             _kept.pop(model, None)
+            _leave_the_gpu(model)
         return lending(model, loss_only)
+
+    def needs_fixed_shapes(self) -> bool:
+        return is_compiling() and not (torch.compiler.is_dynamo_compiling() and _may_break_the_graph())
+
+    def outside_graphs(self, function: Any) -> Any:
+        may_leave = is_compiling() and not self.needs_fixed_shapes()
+        return functools.partial(_call_uncompiled, function) if may_leave else function
 
     def decoding(self, model: Any) -> Decoding:
         if torch.is_autocast_enabled("cpu"):
@@ -76,8 +101,9 @@ def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
     try:
         if _is_eager(model):
             raise Unsupported(EAGER)
-        if model.device.type != "cpu":
-            raise Unsupported(f"the kernels are for the CPU, and it is on {model.device}")
+        if support.is_meant_for(model.device) or model.device.type != "cpu":
+            return _on_a_gpu(model)
+        _leave_the_gpu(model)
         if precision == "fp32" and model.dtype != torch.float32:
             raise Unsupported(f"its weights are {model.dtype}")
         found = model.findings.get(model, ("program", model.dtype), lambda: _program_or_reason(model))
@@ -97,6 +123,30 @@ def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
     except Unsupported as reason:
         _kept.pop(model, None)
         return TorchDecoding(model, str(reason))
+
+
+def _on_a_gpu(model: Any) -> Decoding:
+    """These kernels read the model's own weights for every batch, in autocast's precision if that is on."""
+
+    def searches_or_reason() -> Searches | str:
+        try:
+            return Searches(model)
+        except Unsupported as reason:
+            return str(reason)
+
+    question = "searches", model.device, model.dtype
+    found = support.obstacle(model.device) or model.findings.get(model, question, searches_or_reason)
+    if isinstance(found, str):
+        raise Unsupported(found)
+    found.in_dtype(support.computing_dtype(next(model.parameters())))
+    _on_gpus[model] = found
+    return GpuDecoding(model, found)
+
+
+def _leave_the_gpu(model: Any) -> None:
+    """Frees the memory that its search keeps."""
+    if searches := _on_gpus.pop(model, None):
+        searches.by_dtype.clear()
 
 
 def decoding_for_long_sentences(model: Any) -> Decoding:

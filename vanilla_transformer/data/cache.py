@@ -52,7 +52,7 @@ def cached_file(kind: str, inputs: object, write: Callable[[IO[bytes]], object])
     return path
 
 
-def cached_dataset(
+def cached_dataset[Findings](
     kind: str, inputs: object, schema: pa.Schema, batches: Iterator[pa.RecordBatch], findings: Findings
 ) -> tuple[datasets.Dataset, Findings]:
     """`batches` mapped from disk, so that they need not fit in memory, and what making them found.

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPa
 from transformers.modeling_utils import EmbeddingAccessMixin, ModuleUtilsMixin
 
 from .hf_caches import CACHE_NAME, cross_attention_cache, self_attention_cache
-from .probing import is_compiling
+from .probing import is_compiling, on_trial
 from .scope import Layout, Side, padding_mask
 
 
@@ -51,10 +51,9 @@ class DecoderInterface(nn.Module, ModuleUtilsMixin, EmbeddingAccessMixin):
         cache: EncoderDecoderCache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        skip_padding: bool = False,
         **options: Any,
     ) -> BaseModelOutputWithPastAndCrossAttentions | tuple:
-        """With `skip_padding`, training computes no output where `attention_mask` is 0."""
+        """With the option `skip_padding`, training computes no output where `attention_mask` is 0."""
         if encoder_hidden_states is None:
             raise ValueError("The decoder needs encoder_hidden_states.")
         call = Call(self, options)
@@ -62,7 +61,7 @@ class DecoderInterface(nn.Module, ModuleUtilsMixin, EmbeddingAccessMixin):
         cache = self._choose_cache(options.get("past_key_values") if cache is None else cache, use_cache)
         call.may_pack &= cache is None
         source = call.source(real_tokens(encoder_attention_mask, encoder_hidden_states))
-        target = call.target(grid, attention_mask, cache, skip_padding)
+        target = call.target(grid, attention_mask, cache, options.get("skip_padding", False))
         target.ids, target.embeddings, target.states = input_ids, inputs_embeds, call.states
         if cache is not None:
             target.cache = self_attention_cache(cache, target.layout, self.config.num_heads)
@@ -99,7 +98,8 @@ class Call:
         self.wants_maps = asked("output_attentions")
         self.wants_dict = asked("return_dict")
         self.states: list[Tensor] | None = [] if asked("output_hidden_states") else None
-        self.may_pack = stack.training and not is_compiling()
+        is_traced = on_trial.get() if not is_compiling() else not options.get("skip_padding")
+        self.may_pack = stack.training and not is_traced
 
     def source(self, real: Tensor) -> Side:
         layout = Layout.packed(real) if self.may_pack else Layout(*real.shape)

@@ -128,8 +128,11 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
             use_cache = False
             if decoder_input_ids is None and decoder_inputs_embeds is None:
                 decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
-            if self.training and cache is None and not is_compiling():
+            if self.training and cache is None and not self.backend.needs_fixed_shapes():
                 needed = positions_that_labels_need(labels, decoder_attention_mask)
+        cells = (
+            None if needed is None else Layout.packed(needed).cells
+        )  # now, before a GPU has work to finish
 
         with self.backend.standing_in(self, loss_only):
             outputs = self.model(
@@ -146,18 +149,26 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
                 return_dict=True,
                 **kwargs,
             )
-            hidden = outputs.last_hidden_state  # [batch, length, d_model]
-            if labels is not None and labels.shape != hidden.shape[:2]:
-                raise ValueError(
-                    f"The labels have shape {list(labels.shape)}; expected {list(hidden.shape[:2])}."
-                )
-            layout = Layout(*hidden.shape[:2]) if needed is None else Layout.packed(needed.to(hidden.device))
-            logits = self.lm_head(layout.to_rows(hidden)).to(hidden.device)  # [tokens, vocabulary]
+            predict = self.backend.outside_graphs(self._predict) if loss_only else self._predict
+            fields = predict(outputs.last_hidden_state, labels, label_count, cells, loss_only)
+        fields |= {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        return Seq2SeqLMOutput(**fields)
 
-        fields = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+    def _predict(
+        self, hidden: Tensor, labels: Tensor | None, label_count: Any, cells: Tensor | None, loss_only: bool
+    ) -> dict[str, Tensor]:
+        """The logits and the loss, from the decoder's output, [batch, length, d_model]."""
+        if labels is not None and labels.shape != hidden.shape[:2]:
+            raise ValueError(
+                f"The labels have shape {list(labels.shape)}; expected {list(hidden.shape[:2])}."
+            )
+        cells = None if cells is None else cells.to(hidden.device)
+        fields, layout = {}, Layout(hidden.shape[0], hidden.shape[1], cells)
+        with self.backend.standing_in(self, loss_only):
+            logits = self.lm_head(layout.to_rows(hidden)).to(hidden.device)  # [tokens, vocabulary]
         if not loss_only:
             fields["logits"] = layout.to_grid(logits)
-            if needed is None:  # take the loss from the returned logits, so that they get its gradient
+            if cells is None:  # take the loss from the returned logits, so that they get its gradient
                 logits = layout.to_rows(fields["logits"])
         if labels is not None:
             labels = layout.to_rows(labels.to(hidden.device))
@@ -165,7 +176,7 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
                 label_count = (labels != IGNORED).sum()
             loss = smoothed_loss(logits, labels, self.config.label_smoothing)
             fields["loss"] = loss / torch.as_tensor(label_count, device=loss.device).clamp(min=1)
-        return Seq2SeqLMOutput(**fields)
+        return fields
 
     _unchanged_forward = forward  # to tell whether it has been overridden or patched
 

@@ -119,7 +119,7 @@ def trial(module: nn.Module) -> Iterator[Callable[[], str | None]]:
         constants = [(tensor, tensor.clone()) for tensor in before.constants if not tensor.is_meta]
 
         def has_drawn() -> bool:
-            pairs = zip(np.random.get_state(), numpy_state, strict=True)
+            pairs: Any = zip(np.random.get_state(), numpy_state, strict=True)
             return random.getstate() != python_state or not all(np.array_equal(*pair) for pair in pairs)
 
         def side_effect() -> str | None:

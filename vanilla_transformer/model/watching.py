@@ -122,8 +122,10 @@ class Snapshot:
             now = _copy(live)
             if now != seen and isinstance(live, MappingProxyType):  # the table of a class
                 # As they use a class, Python and transformers add notes of their own to it.
-                notes = now.keys() & {"backend", "smart_apply", "__slotnames__", "__annotations__"}
-                notes |= {name for name in now if name.endswith("_cached_value")}
+                notes = now.keys() & {"backend", "smart_apply", "__slotnames__"}
+                notes |= {
+                    name for name in now if name.endswith("_cached_value") or name.startswith("__annotat")
+                }
                 seen = self._seen_tables[index] = seen | {name: now[name] for name in notes}
             yield now != seen
 

@@ -15,7 +15,7 @@ CPU_INFO = Path("/proc/cpuinfo")
 _lock = threading.RLock()
 
 
-def once(load: Callable[[], Result]) -> Callable[[], Result]:
+def once[Result](load: Callable[[], Result]) -> Callable[[], Result]:
     """Code is loaded by one thread, and stays loaded."""
     cached = functools.cache(load)
 

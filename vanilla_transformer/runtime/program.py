@@ -13,7 +13,7 @@ class Operation(NamedTuple):
     """Computes [tokens, width] from the results of earlier operations, and from named arrays.
 
     kind         inputs                  arrays           settings
-    tokens                               table            its rows
+    tokens                               table            its rows, the row that gets no gradient
     positions                            table            its rows
     linear       x                       weight, bias
     norm         x                       gain, bias       epsilon

@@ -12,7 +12,7 @@ from vanilla_transformer.errors import UserError
 Result = TypeVar("Result")
 
 
-def on_main_process(work: Callable[[], Result]) -> Result:
+def on_main_process[Result](work: Callable[[], Result]) -> Result:
     """Do `work` once. Every process gets its result, or its `UserError`."""
     outcome: list = [None]
     if PartialState().is_main_process:

@@ -37,15 +37,13 @@ def open_checkpoint(
 def _load(checkpoint: str | os.PathLike[str], precision: str, device: Any, revision: str | None) -> Opened:
     is_a_slow_start = "transformers" not in sys.modules
 
-    import torch
-
+    from vanilla_transformer.backends.devices import default_device
     from vanilla_transformer.checkpoints.loading import load_checkpoint
     from vanilla_transformer.model.modeling import VanillaTransformerForConditionalGeneration
 
-    gpu = torch.accelerator.current_accelerator(check_available=True)
-    device = _checked_device(
-        (gpu if precision != "int8" else None) or "cpu" if device in ANY_DEVICE else device
-    )
+    if device in ANY_DEVICE:
+        device = "cpu" if precision == "int8" else default_device()
+    device = _checked_device(device)
     if precision == "int8" and device.type != "cpu":
         raise UserError(f"int8 runs on the CPU only: on {device}, use bf16.")
     before = quick_start.Origin.of(checkpoint, revision)
@@ -63,7 +61,7 @@ def _load(checkpoint: str | os.PathLike[str], precision: str, device: Any, revis
         and {*before.files} <= {*origin.files}
     ):
         is_saved = quick_start.save(
-            origin, quick_start.Prepared(decoding, codec, engine.settings), gpu is not None
+            origin, quick_start.Prepared(decoding, codec, engine.settings), default_device().type != "cpu"
         )
         if is_saved and is_a_slow_start:
             logger.warning(

@@ -53,6 +53,7 @@ class TranslationPipeline(Pipeline):
     _load_tokenizer = False  # the loader reads it, with the model
 
     def __init__(self, model: Any, tokenizer: Any = None, **kwargs: Any) -> None:
+        from vanilla_transformer.backends.devices import default_device
         from vanilla_transformer.checkpoints.loading import load_checkpoint
         from vanilla_transformer.translation.translator import LiveTranslator
 
@@ -69,6 +70,9 @@ class TranslationPipeline(Pipeline):
                 kwargs.setdefault("device", model.device)  # a map to one device leaves no other trace
         elif tokenizer is None:
             raise UserError("A model that is already loaded comes with no tokenizer: give tokenizer= too.")
+        is_for_the_cpu = default_device().type == model.device.type == "cpu"
+        if kwargs.get("device") is None and not hasattr(model, "hf_device_map") and is_for_the_cpu:
+            kwargs["device"] = "cpu"  # transformers would take Apple's GPU
         super().__init__(model, tokenizer, **kwargs)
         self.translator = LiveTranslator(self.model, self.tokenizer)
 

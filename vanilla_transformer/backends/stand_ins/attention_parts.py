@@ -1,23 +1,28 @@
 """The stand-in for attention."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
 from vanilla_transformer.backends.stand_ins.stand_in import (
     LONGEST_FOR_CPU_KERNEL,
-    NOT_THE_PAPERS,
     Pass,
     StandIn,
     are_the_same,
     kernel_module,
 )
+from vanilla_transformer.backends.tracing.architecture import NOT_THE_PAPERS
 from vanilla_transformer.backends.tracing.symbols import Node
 from vanilla_transformer.model.scope import Layout, Scope
 from vanilla_transformer.runtime.products.packed import Kind
 from vanilla_transformer.runtime.program import Unsupported
+
+# Not cuDNN, which torch prefers on new cards. It plans anew for each shape, and so for most batches.
+ANY_SHAPE = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class FusedAttention(StandIn):
@@ -62,7 +67,10 @@ class FusedAttention(StandIn):
         queries, keys, values = [
             layout.split_heads(x, heads) for layout, x in zip(layouts, rows, strict=True)
         ]
-        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, scope.mask, scale=scale)
+        with sdpa_kernel(ANY_SHAPE) if queries.is_cuda else nullcontext():
+            attended = nn.functional.scaled_dot_product_attention(
+                queries, keys, values, scope.mask, scale=scale
+            )
         return scope.queries.concatenate_heads(attended)
 
     def _suits(self, scope: Any) -> bool:

@@ -1,5 +1,6 @@
 """The output layer and the loss in one, so that all the logits are never held at once."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vanilla_transformer.backends.gpu.support import computing_dtype
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
-from vanilla_transformer.backends.stand_ins.sampled_softmax import narrowed
+from vanilla_transformer.backends.stand_ins.sampled_softmax import is_sampling, narrowed
+from vanilla_transformer.model.loss import IGNORED
 
 CHUNK_ROWS = {"cpu": 512}  # few enough logits to stay in the processor's cache
-LARGE_CHUNK_ROWS = 4096  # elsewhere, enough to keep the device busy
+LARGE_CHUNK_ROWS = 8192  # elsewhere, enough to keep the device busy
 DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
 
 
@@ -62,9 +65,10 @@ class DeferredLogits(Tensor):
             or labels.dtype != torch.long
         ):
             return None
-        counted = (labels != ignore_index).nonzero().squeeze(1)
-        if len(counted) < len(labels):
-            x, labels = x.index_select(0, counted), labels[counted]
+        if labels.is_cpu or is_sampling() or ignore_index != IGNORED:  # a GPU would have to be waited for
+            counted = (labels != ignore_index).nonzero().squeeze(1)
+            if len(counted) < len(labels):
+                x, labels = x.index_select(0, counted), labels[counted]
         return FusedLoss.apply(x, *narrowed(weight, bias, labels), label_smoothing, self.products)
 
 
@@ -89,12 +93,25 @@ class _Placeholder(torch.autograd.Function):
         return Products(weight, bias).gradients(gradient, x.to(weight.dtype), None)
 
 
-class Products:
+class CrossEntropy:
+    def loss_and_gradient(self, logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+        """What the model asked for, on a few rows."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).detach()
+        if suits_the_kernels(logits):
+            from vanilla_transformer.backends.stand_ins.functions import loss_and_gradient  # brings in Numba
+
+            return loss_and_gradient(logits, labels, smoothing)
+        with torch.enable_grad():
+            logits.requires_grad_()
+            loss = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+            return loss.detach(), torch.autograd.grad(loss, logits)[0]
+
+
+class Products(CrossEntropy):
     """The three matrix products of a linear layer in training, in autocast's precision if that is on."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        device = weight.device.type
-        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        self.dtype = computing_dtype(weight)
         self.weight, self.bias = weight.to(self.dtype), bias
         self.trains_weight = weight.requires_grad
 
@@ -128,19 +145,17 @@ class FusedLoss(torch.autograd.Function):
         smoothing: float,
         products_type: Callable[..., Products],
     ) -> Tensor:
-        products, loss_and_gradient = products_type(weight, bias), _loss_and_gradient
-        if suits_the_kernels(hidden):
-            from vanilla_transformer.backends.stand_ins.functions import loss_and_gradient  # brings in Numba
+        products = products_type(weight, bias)
         loss = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = None
         bias_gradient = None if bias is None else loss.new_zeros(bias.shape)
-        rows = CHUNK_ROWS.get(hidden.device.type, LARGE_CHUNK_ROWS)
+        rows = CHUNK_ROWS.get(hidden.device.type) or _evenly(len(hidden), LARGE_CHUNK_ROWS)
         for x, x_labels, x_gradient in zip(
             *(t.split(rows) for t in (hidden, labels, hidden_gradient)), strict=True
         ):
             logits, kept = products.output(x)
-            x_loss, gradient = loss_and_gradient(logits.to(loss.dtype), x_labels, smoothing)
+            x_loss, gradient = products.loss_and_gradient(logits, x_labels, smoothing)
             for_x, weight_gradient, for_bias = products.gradients(gradient, kept, weight_gradient)
             del logits, gradient  # so that the next rows reuse their memory
             loss += x_loss
@@ -157,9 +172,6 @@ class FusedLoss(torch.autograd.Function):
         return *gradients, None, None, None
 
 
-@torch.enable_grad()
-def _loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """The cross-entropy that the model asked for, on a few rows."""
-    logits = logits.detach().requires_grad_()
-    loss = nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-    return loss.detach(), torch.autograd.grad(loss, logits)[0]
+def _evenly(rows: int, most: int) -> int:
+    """A last chunk of a few rows would leave the device idle."""
+    return max(1, math.ceil(rows / max(1, math.ceil(rows / most))))

@@ -4,18 +4,23 @@ Between two kernels, Python finds the caches cold, and the other cores wait. Wit
 layer in the place of up to eleven, a step of the tiny model is a twentieth quicker.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from vanilla_transformer.backends.stand_ins.attention_parts import FusedAttention, trial_scope
 from vanilla_transformer.backends.stand_ins.stand_in import (
-    NOT_THE_PAPERS,
     Pass,
     are_the_same,
     kernel_module,
     suits_our_product,
+)
+from vanilla_transformer.backends.tracing.architecture import (
+    MEMORY,
+    NOT_THE_PAPERS,
+    OWN,
+    Sublayer,
+    find_sublayers,
 )
 from vanilla_transformer.backends.tracing.symbols import Node
 from vanilla_transformer.model.scope import Layout, no_cache
@@ -24,17 +29,6 @@ from vanilla_transformer.runtime.products.selecting import processor
 from vanilla_transformer.runtime.program import Unsupported
 
 LARGEST_JOINED_WEIGHT = 2**17  # values; copying a larger one would cost more than one product saves
-OWN, MEMORY = 0, 1  # the places of a layer's inputs, and of its scopes
-
-
-class Sublayer(NamedTuple):
-    """Attention or a feed-forward network, with the add-and-norm after it."""
-
-    epsilon: float
-    dropout: float
-    attends_to: int | None = None  # None for a feed-forward network
-    head_sizes: tuple[int, int, int] = (0, 0, 0)
-    scale: float = 0.0
 
 
 class FusedEncoderLayer(FusedAttention):
@@ -52,11 +46,12 @@ class FusedEncoderLayer(FusedAttention):
         shapes, formulas = [(layout.length, self.config.d_model) for layout in (own, other)], []
         for mask_rows in (1, tokens):
             scopes = trial_scope(own, own, mask_rows), trial_scope(own, other, 1)
-            found = list(_sublayers(self.trace(shapes[:sides], *scopes[:sides])))
-            parameters = [array for _, arrays in found for array in arrays]
-            formulas.append((tuple(sublayer for sublayer, _ in found), *parameters))
-        if not (found and all(isinstance(array, nn.Parameter) for array in parameters)):
-            raise Unsupported(NOT_THE_PAPERS)
+            result = self.trace(shapes[:sides], *scopes[:sides])
+            start, found = find_sublayers(result, lambda node: _is_input(node, MEMORY))
+            sublayers = tuple(sublayer for sublayer, _ in found)
+            if not (found and _is_input(start, OWN) and all(map(_suits_the_kernels, sublayers))):
+                raise Unsupported(NOT_THE_PAPERS)
+            formulas.append((sublayers, *(array for _, arrays in found for array in arrays)))
         if not are_the_same(*formulas):
             raise Unsupported("what it computes depends on the kind of attention")
         return formulas[0]
@@ -81,31 +76,12 @@ class FusedDecoderLayer(FusedEncoderLayer):
     input_count = 4
 
 
-def _sublayers(result: Node) -> Iterator[tuple[Sublayer, tuple]]:
-    """Those that lead to the result, first to last, each with its parameters."""
-    match result:
-        case Node("input", settings=[0]):
-            return
-        case Node("norm", [Node("add", [x, update])], norm, [epsilon]):
-            rate = update.settings[0] if update.kind == "dropout" else 0.0
-        case _:
-            raise Unsupported(NOT_THE_PAPERS)
-    yield from _sublayers(x)
-    match update.inputs[0] if rate else update:
-        case Node("linear", [Node("relu", [Node("linear", [read], first)])], last) if read is x and rate < 1:
-            yield Sublayer(epsilon, rate), (*first, *last, *norm)
-        case Node("linear", [Node("attend", linears, settings=[heads, scale, side])], last) if rate < 1:
-            queries, keys, values = (
-                linear.inputs[0] if linear.kind == "linear" else None for linear in linears
-            )
-            is_memory = keys is not None and (keys.kind, keys.settings) == ("input", (MEMORY,))
-            reads_its_side = (side == OWN and keys is x) or (side == MEMORY and is_memory)
-            if not (queries is x and keys is values and reads_its_side):
-                raise Unsupported(NOT_THE_PAPERS)
-            sizes = heads, linears[0].width // heads, linears[2].width // heads
-            if any(width % processor().lanes for width in sizes[1:]):
-                raise Unsupported("its heads do not fill the processor's vectors")
-            projections = [array for linear in linears for array in linear.arrays]
-            yield Sublayer(epsilon, rate, side, sizes, scale), (*projections, *last, *norm)
-        case _:
-            raise Unsupported(NOT_THE_PAPERS)
+def _suits_the_kernels(sublayer: Sublayer) -> bool:
+    """A trace names a given mask by the place of its scope."""
+    if any(width % processor().lanes for width in sublayer.head_sizes[1:]):
+        raise Unsupported("its heads do not fill the processor's vectors")
+    return sublayer.activation in (None, "relu") and sublayer.mask == sublayer.attends_to
+
+
+def _is_input(node: Node, place: int) -> bool:
+    return (node.kind, node.settings) == ("input", (place,))

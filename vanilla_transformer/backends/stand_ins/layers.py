@@ -13,8 +13,8 @@ from vanilla_transformer.backends.stand_ins.functions import (
     Differentiable,
     dense,
 )
-from vanilla_transformer.backends.stand_ins.layer_parts import MEMORY, OWN, Sublayer
 from vanilla_transformer.backends.stand_ins.linears import LinearPasses
+from vanilla_transformer.backends.tracing.architecture import MEMORY, OWN, Sublayer
 from vanilla_transformer.model.scope import Scope
 from vanilla_transformer.runtime.products.packed import Kind
 
@@ -60,7 +60,7 @@ class LayerPasses:
             kept.extend(own)
             return out
 
-        for epsilon, dropout, side, head_sizes, scale in self.sublayers:
+        for epsilon, dropout, side, head_sizes, scale, *_ in self.sublayers:
             if side is None:
                 update = run(LinearPasses(kind), 4, x)
             else:

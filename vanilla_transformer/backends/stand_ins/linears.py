@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from vanilla_transformer.backends.stand_ins.functions import Differentiable, dense
+from vanilla_transformer.backends.stand_ins.fused_loss import CrossEntropy
 from vanilla_transformer.backends.stand_ins.launching import addresses, available_threads, launch
 from vanilla_transformer.backends.stand_ins.memory import empty, scratch
 from vanilla_transformer.runtime.products.packed import (
@@ -27,7 +28,7 @@ from vanilla_transformer.runtime.training_kernels.linear_passes import Layer
 LARGEST_SLICED_WEIGHTS = 2**20
 
 
-class KernelProducts:
+class KernelProducts(CrossEntropy):
     """The counterpart of `fused_loss.Products`. A ReLU takes no pass of its own.
 
     The layer `before_relu` applies it, and the layer `after_relu` sees to its gradient.

@@ -6,18 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from vanilla_transformer.backends.gpu import support
 from vanilla_transformer.backends.stand_ins.attention_parts import FusedAttention
 from vanilla_transformer.backends.stand_ins.dropout import cheap_dropout
 from vanilla_transformer.backends.stand_ins.fused_loss import Products, deferred_logits
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
 from vanilla_transformer.backends.stand_ins.layer_parts import FusedDecoderLayer, FusedEncoderLayer
 from vanilla_transformer.backends.stand_ins.stand_in import (
-    NOT_THE_PAPERS,
     Pass,
     StandIn,
     kernel_module,
     suits_our_product,
 )
+from vanilla_transformer.backends.stand_ins.whole_stacks import FusedStacks
+from vanilla_transformer.backends.tracing.architecture import NOT_THE_PAPERS
 from vanilla_transformer.backends.tracing.symbols import Node
 from vanilla_transformer.model.probing import has_hooks
 from vanilla_transformer.runtime.products.packed import Kind
@@ -112,6 +114,12 @@ class FusedOutput(KernelLinear):
                 bias,
                 partial(kernel_module("linears").KernelProducts, this_pass.products, is_reused=True),
             )
+        if (
+            support.is_meant_for(x.device)
+            and weight.dtype in support.DTYPES
+            and not support.obstacle(x.device)
+        ):
+            return deferred_logits(x, weight, bias, support.gpu_module("gpu_loss").GpuProducts)
         return deferred_logits(x, weight, bias, Products)
 
 
@@ -124,6 +132,7 @@ STAND_INS = {
     "DecoderLayer": FusedDecoderLayer,
     "Linear": KernelLinear,
     "FeedForward": KernelFeedForward,
+    "VanillaTransformerModel": FusedStacks,
 }
 
 
@@ -132,4 +141,6 @@ def stand_in_for(name: str, module: nn.Module, config: Any) -> StandIn | None:
     kind = next(filter(None, kinds), None)
     if kind is KernelLinear and name == "lm_head":
         kind = FusedOutput
+    if kind is FusedStacks and not name:  # its `forward` has begun by the time that it could be lent one
+        return None
     return kind(module, config) if kind else None

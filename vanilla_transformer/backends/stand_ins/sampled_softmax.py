@@ -31,6 +31,10 @@ def sampling_outputs(chances: Tensor | None) -> Iterator[None]:
         _chances.reset(token)
 
 
+def is_sampling() -> bool:
+    return _chances.get() is not None
+
+
 def narrowed(weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output layer's rows for one sample, and the labels as places among them."""
     chances = _chances.get()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
+from vanilla_transformer.backends.tracing.architecture import NOT_THE_PAPERS
 from vanilla_transformer.backends.tracing.operators import tracing
 from vanilla_transformer.backends.tracing.symbols import Node, as_rows, new_symbol
 from vanilla_transformer.model.probing import has_hooks, is_compiling, on_trial
@@ -22,7 +23,6 @@ from vanilla_transformer.runtime.products.packed import Kind
 from vanilla_transformer.runtime.program import SOURCE, Unsupported
 
 LONGEST_FOR_CPU_KERNEL = 256  # on longer sentences torch's blocked attention is faster
-NOT_THE_PAPERS = "its code is not the paper's formula"
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,18 @@ class StandIn(Unwatched):
         self.module, self.config = module, config
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        is_usual = len(inputs) == self.input_count and not keywords
-        this_pass = None if is_compiling() or on_trial.get() or not is_usual else present_pass.get()
+        usual = None if is_compiling() or on_trial.get() else self.usual_inputs(inputs, keywords)
+        this_pass = present_pass.get() if usual else None
         is_safe = this_pass is not None and (this_pass.is_lent_again or not self._may_be_run_again())
-        if this_pass and is_safe and not isinstance(self.formula, str):
-            result = self.compute(this_pass, *inputs)
+        if usual and this_pass and is_safe and not isinstance(self.formula, str):
+            result = self.compute(this_pass, *usual)
             if result is not None:
                 return result
         return type(self.module).forward(self.module, *inputs, **keywords)
+
+    def usual_inputs(self, inputs: tuple, keywords: dict[str, Any]) -> tuple | None:
+        """For `compute`. None if the module is called in a way that was not traced."""
+        return inputs if len(inputs) == self.input_count and not keywords else None
 
     def _may_be_run_again(self) -> bool:
         """By checkpointing of the user's own. Its second run has no stand-ins, and must equal the first."""
@@ -81,15 +85,20 @@ class StandIn(Unwatched):
         if any(has_hooks(part) for part in self.module.modules() if part is not self.module):
             return "a part of it has hooks"
         try:
-            short, long = self.recognize(3), self.recognize(LONGEST_FOR_CPU_KERNEL)
+            return self.find_formula()
         except Unsupported as reason:
             return str(reason)
-        return long if are_the_same(short, long) else "what it computes depends on the length of the sentence"
+
+    def find_formula(self) -> Any:
+        short, long = self.recognize(3), self.recognize(LONGEST_FOR_CPU_KERNEL)
+        if not are_the_same(short, long):
+            raise Unsupported("what it computes depends on the length of the sentence")
+        return long
 
     def recognize(self, tokens: int) -> tuple:
         raise NotImplementedError
 
-    def compute(self, this_pass: Pass, *inputs: Any) -> Tensor | None:
+    def compute(self, this_pass: Pass, *inputs: Any) -> Any:
         """None if these inputs do not suit."""
         raise NotImplementedError
 

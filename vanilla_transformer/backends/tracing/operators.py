@@ -144,15 +144,17 @@ class Tracer(TorchDispatchMode):
 
     # Operators on each token's row
 
-    def on_embedding(self, table: Tensor, ids: Any, *_: Any) -> Symbol:
+    def on_embedding(self, table: Tensor, ids: Any, frozen_id: int = -1, *other_gradients: bool) -> Symbol:
         rows, width = table.shape
+        if self.with_gradients and any(other_gradients):
+            raise Unsupported("it stops or replaces a gradient")
         if isinstance(ids, Symbol) and ids.node.kind == "ids" and ids.is_whole:
             kind, side = "tokens", ids.node.side
         elif _counts_up(ids):
             kind, side = "positions", None
         else:
             raise Unsupported("it looks up something other than tokens and positions")
-        node = Node(kind, (), (self._array(table, (rows, width)),), (rows,), width, side)
+        node = Node(kind, (), (self._array(table, (rows, width)),), (rows, frozen_id), width, side)
         return new_symbol(node, (*ids.shape, width), table.dtype)
 
     def on_linear(self, x: Any, weight: Tensor, bias: Tensor | None = None) -> Symbol:

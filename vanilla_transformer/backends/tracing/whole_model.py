@@ -4,6 +4,7 @@ The trace is of one whole pair of sentences. If it holds only operations on sing
 under the paper's masks, a token's result depends on no later token, so the kernels may decode step by step.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,14 +26,7 @@ class Traced(NamedTuple):
 
 
 def trace_model(model: Any) -> Traced:
-    """Masks and positions are worked out in full, so the program is known to hold for `length` tokens."""
-    length = min(LONGEST, model.config.position_limit or LONGEST)
-    with evaluating(model), tracing(model):
-        operations = _operations(model, length, length)
-        short = _operations(model, *(min(length, short) for short in SHORT_LENGTHS))
-    if len(short) != len(operations) or not all(map(_is_the_same, short, operations)):
-        raise Unsupported("what it computes depends on the length of the sentence")
-
+    operations = _operations(trace_logits(model))
     names = {id(weight): name for name, weight in model.named_parameters()}
     arrays: dict[str, Tensor] = {}
 
@@ -48,24 +42,57 @@ def trace_model(model: Any) -> Traced:
         return name
 
     named = [operation._replace(arrays=tuple(map(name_of, operation.arrays))) for operation in operations]
-    return Traced(Program(tuple(named), length), arrays)
+    return Traced(Program(tuple(named), traced_length(model)), arrays)
 
 
-def _operations(model: Any, source_length: int, target_length: int) -> list[Operation]:
+def traced_length(model: Any) -> int:
+    """Masks and positions are worked out in full, so a trace is known to hold for this many tokens."""
+    return min(LONGEST, model.config.position_limit or LONGEST)
+
+
+def trace_logits(model: Any) -> Node:
+    """In evaluation."""
+
+    def logits_of(**inputs: Any) -> Tensor:
+        logits = forward_in_full_precision(model)(**inputs).logits
+        if logits.shape != (*inputs["decoder_input_ids"].shape, model.config.output_vocab_size):
+            raise Unsupported("its logits are not one for each token of the vocabulary")
+        return logits
+
+    with evaluating(model):
+        logits = trace_pair(model, logits_of)
+    if any(operation.kind == "dropout" for operation in _operations(logits)):
+        raise Unsupported("it draws random numbers")
+    return logits
+
+
+def trace_pair(model: Any, forward: Callable[..., Tensor], with_gradients: bool = False) -> Node:
+    """What `forward` makes of a long pair of sentences, if it makes the same of a short one."""
+
+    def result(source_length: int, target_length: int) -> Node:
+        source, target = (
+            new_symbol(Node("ids", (), (), (), 1, side), (1, length), torch.long)
+            for side, length in ((SOURCE, source_length), (TARGET, target_length))
+        )
+        mask = torch.ones(1, source_length, dtype=torch.long, device="cpu")
+        return as_rows(
+            forward(input_ids=source, attention_mask=mask, decoder_input_ids=target, use_cache=False)
+        )
+
+    length = traced_length(model)
+    with tracing(model, with_gradients):
+        results = result(*(min(length, short) for short in SHORT_LENGTHS)), result(length, length)
+        short, long = map(_operations, results)
+    if len(short) != len(long) or not all(map(_is_the_same, short, long)):
+        raise Unsupported("what it computes depends on the length of the sentence")
+    return results[1]
+
+
+def _operations(result: Node) -> list[Operation]:
     """In the order in which to compute them, with tensors where the program has names."""
-    source, target = (
-        new_symbol(Node("ids", (), (), (), 1, side), (1, length), torch.long)
-        for side, length in ((SOURCE, source_length), (TARGET, target_length))
-    )
-    mask = torch.ones(1, source_length, dtype=torch.long, device="cpu")
-    forward = forward_in_full_precision(model)
-    logits = forward(input_ids=source, attention_mask=mask, decoder_input_ids=target, use_cache=False).logits
-    if logits.shape != (1, target_length, model.config.output_vocab_size):
-        raise Unsupported("its logits are not one for each token of the vocabulary")
-
     operations: list[Operation] = []
     numbers: dict[tuple[Node, int], int] = {}
-    waiting = [(as_rows(logits), TARGET)]  # a loop, as a deep model would overflow Python's stack
+    waiting = [(result, TARGET)]  # a loop, as a deep model would overflow Python's stack
     while waiting:
         node, side = waiting[-1]
         side = side if node.side is None else node.side
@@ -75,8 +102,6 @@ def _operations(model: Any, source_length: int, target_length: int) -> list[Oper
             continue
         numbers[waiting.pop()[0], side] = len(operations)
         settings = _attention_settings(node) if node.kind == "attend" else node.settings
-        if node.kind == "dropout":
-            raise Unsupported("it draws random numbers")
         operations.append(
             Operation(
                 node.kind, side, node.width, tuple(map(numbers.__getitem__, inputs)), node.arrays, settings

@@ -9,12 +9,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import Any, TypeAlias
+from typing import Any
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.lines import BLOCK_BYTES, MAX_LINE_CHARACTERS, arriving_text, split_lines
 
-CorpusFile: TypeAlias = Path | zipfile.Path
+type CorpusFile = Path | zipfile.Path
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_DOCUMENT_CHARACTERS = 250_000_000  # in a format that is loaded whole

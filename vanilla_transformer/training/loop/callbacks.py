@@ -1,5 +1,6 @@
 """What happens between steps: pacing the run, and showing it."""
 
+import os
 import signal
 import sys
 import threading
@@ -74,6 +75,12 @@ class Pace(TrainerCallback):
         if self.stopping:
             say(f"Stopped and saved at step {state.global_step:,}. The same command resumes.")
             raise KeyboardInterrupt
+
+
+def leave_the_process_group(worker: int) -> None:
+    """A stop signal to the whole group would kill the loader's workers before the step has been saved."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
 
 
 class SetEpoch(TrainerCallback):

@@ -90,18 +90,19 @@ class Muon(torch.optim.AdamW):
                 weights = same_shape[start : start + count]
                 updates = orthogonalize(self._take_directions(weights).view(-1, height, columns))
                 torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                if updates.is_cuda:  # only then does one kernel serve all the weights
+                    updates = updates.contiguous().to(weights[0].dtype)
                 torch._foreach_sub_(weights, updates.reshape(-1, rows, columns).unbind(), alpha=step_size)
         super().step()
 
     def _take_directions(self, weights: list[Any]) -> Tensor:
         """Nesterov momentum. The gradients are used up, so that AdamW passes over these weights."""
-        directions = weights[0].new_empty(len(weights), *weights[0].shape)
-        for weight, direction in zip(weights, directions, strict=True):
-            state = self.state[weight]
+        gradients, states = [weight.grad for weight in weights], [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
             if not state:  # AdamW expects a "step" in every state that it loads
                 state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
-            torch.lerp(
-                weight.grad, state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM, out=direction
-            )
             weight.grad = None
-        return directions
+        momenta = [state["momentum"] for state in states]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
+        return torch.stack(gradients)

@@ -1,6 +1,7 @@
 """Seq2SeqTrainer with token batches, the plan's optimiser and schedule, and crash-proof checkpoints."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import cached_property
@@ -20,18 +21,21 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
+from vanilla_transformer.backends.gpu import support
+from vanilla_transformer.backends.mirrored import to_device
 from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
 from vanilla_transformer.backends.stand_ins.precision import int16_products
 from vanilla_transformer.backends.stand_ins.sampled_softmax import chances_of_being_drawn, sampling_outputs
 from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
-from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch
+from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch, leave_the_process_group
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.loop.collating import both_ways
 from vanilla_transformer.training.loop.late_data import LateData
 from vanilla_transformer.training.loop.muon import Muon
 from vanilla_transformer.training.loop.prepared import Prepared
 from vanilla_transformer.training.loop.validation import Diverged
+from vanilla_transformer.training.plan.arguments import STEPS_BETWEEN_CHECKS
 from vanilla_transformer.training.processes import say
 from vanilla_transformer.training.results.length_penalty import choose_length_penalty
 from vanilla_transformer.training.results.output import OutputFolder
@@ -66,6 +70,7 @@ class TranslationTrainer(Seq2SeqTrainer):
         self.plan, self.schedule, self.selection = run.state.plan, run.state.schedule, run.state.selection
         self.weights = [weight.detach() for weight in self.model.parameters()]
         self.last_good_weights = [weight.clone() for weight in self.weights]
+        self.last_good_step, self.summed_loss = 0, torch.zeros((), device=args.device)
 
         saves_by_clock = not options.keys() & {"save_steps", "save_strategy"}
         self.notes, self.late_data = run.state.notes, LateData(run, clock, self._score)
@@ -84,6 +89,8 @@ class TranslationTrainer(Seq2SeqTrainer):
             self.notes["before"] = self._score()
             self.selection.note_validation(self.model, self.notes["before"], 0)
             say(f"Before fine-tuning: validation {describe(self.notes['before'])}")
+        if checkpoint:
+            self.last_good_step = TrainerState.load_from_json(checkpoint / HISTORY).global_step
         self.args.eval_on_start &= checkpoint is None  # an unbroken run would not validate here
         step_tokens = self.run.counts["target_tokens"] / self.run.steps_per_epoch
         self.clock.start_training(self.schedule.progress, self.run.validation.tokens / step_tokens)
@@ -101,7 +108,7 @@ class TranslationTrainer(Seq2SeqTrainer):
             for weight, good in zip(self.weights, self.last_good_weights, strict=True):
                 weight.copy_(good)
             with suppress(Diverged):
-                self._note_validation(self._score(), self.state.global_step - 1)
+                self._note_validation(self._score(), self.last_good_step)
         weights, scores = self._choose_weights(may_average=ending != "diverged")
         position = {
             "steps": self.state.global_step,
@@ -168,17 +175,22 @@ class TranslationTrainer(Seq2SeqTrainer):
     # Steps
 
     def get_train_dataloader(self) -> DataLoader:
+        has_workers = self.args.dataloader_num_workers > 0
         loader = DataLoader(
             self.train_dataset,
             batch_sampler=self.run.sampler,
             collate_fn=dict,
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
-            pin_memory=self.args.dataloader_pin_memory,
+            persistent_workers=has_workers,
+            # Other ways to start one would import the user's script again.
+            multiprocessing_context="fork" if has_workers and sys.platform == "linux" else None,
+            worker_init_fn=leave_the_process_group,
+            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
             # Drawing from the global generator would change a resumed run's dropout masks.
             generator=torch.Generator(),
         )
-        return self.accelerator.prepare(loader)
+        return self.accelerator.prepare(loader, device_placement=[False])
 
     def get_batch_samples(self, batches: Iterator[dict[str, Tensor]], *args: Any) -> Any:
         if self.schedule.progress < self.plan.both_ways_share:  # before Trainer counts the labels
@@ -186,6 +198,10 @@ class TranslationTrainer(Seq2SeqTrainer):
         elif self.plan.addition_share and self.schedule.progress >= self.plan.addition_start:
             seed = [self.args.seed, self.state.global_step, self.args.process_index]
             batches = self.late_data.added_to(batches, seed, self.state.global_step)
+        if support.is_meant_for(self.args.device) and not self.args.torch_compile:
+            batches = (
+                {name: to_device(ids, self.args.device) for name, ids in batch.items()} for batch in batches
+            )
         return super().get_batch_samples(batches, *args)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
@@ -225,11 +241,18 @@ class TranslationTrainer(Seq2SeqTrainer):
                     self.accelerator.backward(self.plan.anchor_weight * drift)
             with sampling_outputs(self.chances):
                 loss = super().training_step(model, inputs, num_items_in_batch)
-        if not self.accelerator.reduce(loss).isfinite():  # summed, so that all processes stop together
-            raise Diverged
-        if self.accelerator.sync_gradients:
-            torch._foreach_copy_(self.last_good_weights, self.weights)
+        self.summed_loss += loss
+        is_due = (self.state.global_step + 1) % STEPS_BETWEEN_CHECKS == 0
+        if is_due and self.accelerator.sync_gradients:
+            self._check_the_loss()
         return loss
+
+    def _check_the_loss(self) -> None:
+        """Before the update, as only the weights that gave this loss are known to be good."""
+        if not self.accelerator.reduce(self.summed_loss).isfinite():  # so that all processes stop together
+            raise Diverged
+        torch._foreach_copy_(self.last_good_weights, self.weights)
+        self.last_good_step = self.state.global_step
 
     @cached_property
     def chances(self) -> Tensor | None:
@@ -273,7 +296,7 @@ class TranslationTrainer(Seq2SeqTrainer):
             save_model(self.model, self.run.tokenizer, Path(output_dir))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        if not all(weight.isfinite().all() for weight in self.weights):
+        if not torch.stack([weight.isfinite().all() for weight in self.weights]).all():
             raise Diverged
         name = f"checkpoint-{self.state.global_step}"
         staged = self.folder.staging / name

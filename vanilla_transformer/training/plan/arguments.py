@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -12,11 +13,15 @@ import torch
 from transformers import Seq2SeqTrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks, is_tensorboard_available
 
+from vanilla_transformer.backends.devices import default_device
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.training.plan.recipes import CHOICES, PLAN_FIELDS, VARIATIONS, Plan
 from vanilla_transformer.training.plan.schedule import NO_STEP_LIMIT
 
 TRAINER_FIELDS = frozenset(field.name for field in fields(Seq2SeqTrainingArguments) if field.init)
+
+STEPS_BETWEEN_CHECKS = 10  # of the loss. Reading it makes the host wait for a GPU.
+MOST_WORKERS = 6  # that prepare batches for a GPU
 
 # What `train` does in any case, so asking for it changes nothing.
 ALWAYS = ("do_train", "do_eval", "predict_with_generate", "load_best_model_at_end", "greater_is_better")
@@ -142,9 +147,10 @@ def build_arguments(
     """Trainer's arguments. Building them also joins the other processes, if there are any."""
     values = {
         "output_dir": str(output),
-        "use_cpu": not torch.accelerator.is_available(),
+        "use_cpu": default_device().type == "cpu",
         "report_to": "none",
-        "logging_steps": 10,
+        "logging_steps": STEPS_BETWEEN_CHECKS,
+        "logging_nan_inf_filter": False,  # it would wait for the device at every step
         "save_strategy": "steps" if "save_steps" in options else "no",  # "no": Pace saves by the clock
         "save_total_limit": None if keeps_checkpoints(options) else 2,
         "disable_tqdm": False,
@@ -171,6 +177,9 @@ def build_arguments(
         raise UserError("int16 is for CPUs: choose another precision, or add --use-cpu.")
     if "tensorboard" in arguments.report_to and not is_tensorboard_available():
         raise UserError("TensorBoard is not installed: run `pip install tensorboard`.")
+    if arguments.device.type != "cpu" and "dataloader_num_workers" not in options and sys.platform == "linux":
+        spare_cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+        arguments.dataloader_num_workers = max(0, min(MOST_WORKERS, spare_cores))
     # One GPU a process: Trainer would otherwise use DataParallel, which cannot divide token batches.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     if arguments.device.type == "cpu":  # not "cpu:0", onto which transformers 5.17 cannot load an optimiser

@@ -16,7 +16,6 @@ RECIPES = ("default", "paper")
 CHOICES = {"optimizer": ("muon", "adam"), "precision": ("fp32", "bf16", "fp16", "int16")}
 
 MAX_SENTENCE_TOKENS = 256  # longer pairs are left out of training
-MAX_BATCH_TOKENS = 8192  # on one device; larger updates are accumulated
 MAX_VALIDATION_PAIRS = 3000
 FEW_PAIRS = 2000  # in fine-tuning on no more than these, none stays held out
 MOST_REPEATS, MOST_SAMPLED_UP = 1000, 20
@@ -171,10 +170,10 @@ def plan_batches(recipe: str, work: Workload, given: dict[str, Any]) -> tuple[in
         )
         if work.fine_tuning:  # a few corrections need many steps
             step_tokens = min(step_tokens, max(MAX_SENTENCE_TOKENS, work.corpus_tokens // 8))
-        if step_tokens <= MAX_BATCH_TOKENS or "batch_tokens" in given:
+        if step_tokens <= work.machine.batch_tokens or "batch_tokens" in given:
             return given.get("batch_tokens", step_tokens), given.get("gradient_accumulation_steps", 1)
     # A large step keeps its size, however it is shared among processes and accumulated batches.
-    accumulation = math.ceil(step_tokens / processes / given.get("batch_tokens", MAX_BATCH_TOKENS))
+    accumulation = math.ceil(step_tokens / processes / given.get("batch_tokens", work.machine.batch_tokens))
     accumulation = given.get("gradient_accumulation_steps", accumulation)
     share = max(math.ceil(step_tokens / processes / accumulation), MAX_SENTENCE_TOKENS)
     return given.get("batch_tokens", share), accumulation

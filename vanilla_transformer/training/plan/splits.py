@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from vanilla_transformer.training.plan import recipes
 from vanilla_transformer.training.plan.budget import sample_rows, shares_of, text_bytes
 from vanilla_transformer.training.plan.request import Direction, Request
 
-Corpus: TypeAlias = str | os.PathLike[str] | Dataset
+type Corpus = str | os.PathLike[str] | Dataset
 
 HOLD_OUT_SEED = 0  # not the run's seed: runs that differ only in their seed are scored on the same pairs
 MOSTLY = 0.5  # a validation set that repeats so much of a corpus is meant to

@@ -61,9 +61,7 @@ def failure(summary: Summary) -> str | None:
     """Why the run has failed, and what to do about it. None if it has not."""
     steps, lower_rate = summary["steps"], f"a --learning-rate below {summary['plan']['learning_rate']:.2g}"
     if summary["ending"] == "diverged":
-        return (
-            f"The loss stopped being finite after step {steps:,}, so the run failed: train with {lower_rate}."
-        )
+        return f"The loss was no longer finite by step {steps:,}, so the run failed: train with {lower_rate}."
     if translates(summary) or "learning" not in summary:
         return None
     loss, guessing = summary["learning"]["loss"], summary["learning"]["loss_of_guessing"]

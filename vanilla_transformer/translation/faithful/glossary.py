@@ -5,14 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.text.languages import parse_language
 from vanilla_transformer.text.plain_text import tidied
 from vanilla_transformer.translation.faithful.words import UNIT
 
-Pairs: TypeAlias = Mapping[str, str] | str | os.PathLike[str]
+type Pairs = Mapping[str, str] | str | os.PathLike[str]
 
 REMEMBERED_TABLES = 4
 

@@ -1,0 +1,1 @@
+"""Training and searching on an NVIDIA GPU, for a model whose trace has the paper's architecture."""
