@@ -1,8 +1,9 @@
 """Trains and scores the runs behind every quality figure in the docs.
 
-    python scripts/reproduce_quality.py --multi30k multi30k --tatoeba cmn.txt
+    python scripts/reproduce_quality.py data --runs sorbian-10 kftt-20
 
-`--multi30k` holds train, val and test2016 (.en and .de), and the same lowercased and tokenised in lc-tok/.
+The folder holds kftt/ and sorbian/, each with train, valid and test; tatoeba/cmn.txt; and multi30k/ with
+train, val and test2016, and the same lowercased and tokenised in lc-tok/.
 Timed runs need the machine to themselves. Finished runs are kept, and so is the one score of their test set.
 """
 
@@ -24,10 +25,6 @@ from vanilla_transformer.checkpoints.ownership import HISTORY, SUMMARY
 from vanilla_transformer.data.preparation import count_overlap, hold_out
 from vanilla_transformer.translation.metrics import score_translations
 
-PAPER_DECODING: dict[str, Any] = {}
-# The record is scored with a beam of 5. Validation chooses among these and the paper's decoding.
-RECORD_DECODINGS = [{"num_beams": 5, "length_penalty": penalty} for penalty in (1.0, 1.5)]
-
 
 @dataclass
 class Experiment:
@@ -37,25 +34,35 @@ class Experiment:
     options: dict[str, Any] = field(default_factory=dict)
     languages: tuple[str, str] = ("en", "de")
     tokenize: str | None = None
-    decodings: list[dict[str, Any]] = field(default_factory=lambda: [PAPER_DECODING])
 
 
 def multi30k(folder: Path) -> list[Dataset]:
     return [read_corpus(folder / part, "en", "de") for part in ("train", "val", "test2016")]
 
 
-def record(paths: argparse.Namespace, seed: int) -> Experiment:
-    options, decodings = {"max_minutes": 30, "seed": seed}, [PAPER_DECODING, *RECORD_DECODINGS]
-    return Experiment(*multi30k(paths.multi30k / "lc-tok"), options, tokenize="none", decodings=decodings)
+def timed(folder: str, source: str, target: str, minutes: float, **options: Any) -> Callable:
+    """With no option but the time, and those given here."""
+
+    def experiment(paths: argparse.Namespace) -> Experiment:
+        root = paths.data / folder
+        names = ("train", "val", "test2016") if "multi30k" in folder else ("train", "valid", "test")
+        corpora = [read_corpus(root / name, source, target) for name in names]
+        given = {name: root / value if name == "monolingual" else value for name, value in options.items()}
+        tokenize = "none" if "lc-tok" in folder else None
+        return Experiment(
+            *corpora, given | {"max_minutes": minutes * paths.slower}, (source, target), tokenize
+        )
+
+    return experiment
 
 
 def subset(paths: argparse.Namespace) -> Experiment:
-    training, _, test = multi30k(paths.multi30k)
+    training, _, test = multi30k(paths.data / "multi30k")
     return Experiment(training.select(random.Random(0).sample(range(len(training)), 2000)), None, test)
 
 
 def base(paths: argparse.Namespace) -> Experiment:
-    training, validation, _ = multi30k(paths.multi30k)
+    training, validation, _ = multi30k(paths.data / "multi30k")
     options = {
         "preset": "base",
         "max_steps": 80,
@@ -72,18 +79,23 @@ def turned(pairs: Dataset) -> Dataset:
 
 def tatoeba(paths: argparse.Namespace, into_english: bool) -> Experiment:
     """Both directions are tested on the same pairs, neither side of which occurs in training."""
-    training, test = hold_out(read_corpus(paths.tatoeba), 1000, seed=1)
+    training, test = hold_out(read_corpus(paths.data / "tatoeba" / "cmn.txt"), 1000, seed=1)
     if count_overlap(training, test) or count_overlap(turned(training), turned(test)):
-        sys.exit(f"{paths.tatoeba} has too few sentences that occur only once.")
+        sys.exit("cmn.txt has too few sentences that occur only once.")
     if into_english:
         return Experiment(turned(training), None, turned(test), languages=("zh", "en"))
     return Experiment(training, None, test, languages=("en", "zh"))
 
 
 EXPERIMENTS: dict[str, Callable[[argparse.Namespace], Experiment]] = {
-    "record-1": lambda paths: record(paths, seed=1),
-    "record-2": lambda paths: record(paths, seed=2),
-    "five-minutes": lambda paths: Experiment(*multi30k(paths.multi30k), {"max_minutes": 5}),
+    "kftt-8": timed("kftt", "ja", "en", 8),  # for a GPU
+    "kftt-20": timed("kftt", "ja", "en", 20),
+    "kftt-120": timed("kftt", "ja", "en", 120),
+    "sorbian-10": timed("sorbian", "hsb", "de", 10),
+    "sorbian-60": timed("sorbian", "hsb", "de", 60),
+    "sorbian-60-monolingual": timed("sorbian", "hsb", "de", 60, monolingual="monolingual.de.xz"),
+    "multi30k-5": timed("multi30k", "en", "de", 5),
+    "multi30k-tokenised-15": timed("multi30k/lc-tok", "en", "de", 15),
     "subset": subset,
     "en-zh": lambda paths: tatoeba(paths, into_english=False),
     "zh-en": lambda paths: tatoeba(paths, into_english=True),
@@ -92,17 +104,9 @@ EXPERIMENTS: dict[str, Callable[[argparse.Namespace], Experiment]] = {
 
 
 def score_test_set(experiment: Experiment, folder: Path) -> dict[str, Any]:
-    translator = Translator.from_pretrained(folder)
-
-    def score(pairs: Any, decoding: dict[str, Any]) -> dict[str, Any]:
-        translations = translator.translate(pairs["source"], raw=True, **decoding)
-        return score_translations(translations, list(pairs["target"]), tokenize=experiment.tokenize)
-
-    decoding, tried = experiment.decodings[0], []
-    if len(experiment.decodings) > 1:
-        tried = [score(experiment.validation, decoding)["bleu"] for decoding in experiment.decodings]
-        decoding = experiment.decodings[tried.index(max(tried))]
-    return score(experiment.test, decoding) | {"decoding": decoding, "validation_bleu_by_decoding": tried}
+    assert experiment.test
+    translations = Translator.from_pretrained(folder).translate(experiment.test["source"], raw=True)
+    return score_translations(translations, list(experiment.test["target"]), tokenize=experiment.tokenize)
 
 
 def report(name: str, experiment: Experiment, folder: Path) -> None:
@@ -121,6 +125,7 @@ def report(name: str, experiment: Experiment, folder: Path) -> None:
     cells += [
         summary["target_tokens"] * summary["epochs"] / seconds["total"],
         f"{beside_steps / seconds['total']:.0%}",
+        f"{seconds['validation'] / seconds['total']:.1%}",
     ]
     if experiment.test is None:
         history = [entry for entry in read(HISTORY)["log_history"] if "eval_bleu" in entry]
@@ -130,14 +135,14 @@ def report(name: str, experiment: Experiment, folder: Path) -> None:
     if not (folder / "test.json").exists():
         (folder / "test.json").write_text(json.dumps(score_test_set(experiment, folder)), encoding="utf-8")
     test = read("test.json")
-    notes = f"{test['decoding'] or 'default decoding'}, {test['bleu_signature']}".replace("|", "\\|")
+    notes = test["bleu_signature"].replace("|", "\\|")
     print_row([*cells, f"{test['bleu']:.2f}", f"{test['chrf']:.2f}", notes])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--multi30k", type=Path, default=Path("multi30k"))
-    parser.add_argument("--tatoeba", type=Path, default=Path("cmn.txt"), help="English, a tab, Chinese")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--slower", type=float, default=1, help="multiplies every run's minutes")
     parser.add_argument("--runs", nargs="+", choices=list(EXPERIMENTS), default=list(EXPERIMENTS))
     parser.add_argument("--output", type=Path, default=Path("runs/quality"))
     options = parser.parse_args()
@@ -149,6 +154,7 @@ def main() -> None:
         "Ended by",
         "Tokens a second",
         "Outside steps",
+        "Validating",
         "BLEU",
         "chrF",
         "Notes",

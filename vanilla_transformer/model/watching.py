@@ -29,8 +29,8 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in HOOKS]
 # A change to one of these libraries' classes is noticed, but only their `forward` methods are read.
 LIBRARIES = {"torch", "transformers", "accelerate", "peft", "numpy", "datasets", "vanilla_transformer"}
-# Attributes that never decide what `forward` computes: torch's bookkeeping, and ours.
-UNWATCHED = {"backend", "findings", "generation_config", *vars(nn.Module())}
+# Attributes that never decide what `forward` computes: Python's bookkeeping, torch's and ours.
+UNWATCHED = {"backend", "findings", "generation_config", "__annotate_func__", *vars(nn.Module())}
 UNWATCHED -= {"_modules", "_parameters", "_buffers", *HOOKS}
 LARGEST_CONTAINER = 1000  # items; anything larger is data, not a setting
 LARGEST_COMPARED = 2**16  # bytes; of a larger tensor, only the start is compared
