@@ -103,6 +103,8 @@ class Bench:
     def trainer(self, engine: str, preset: str, batches: list[Batch], mode: str | None = None) -> Round:
         model = self.model(engine, preset)
         forward = torch.compile(model, dynamic=True, mode=mode) if mode else model
+        if mode:  # Marian's LayerDrop, though it is off, would break the graph at each layer
+            model.model.encoder.training = model.model.decoder.training = False
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         tensors = [
             (self.padded(batch, "input_ids", PAD), self.padded(batch, "labels", -100)) for batch in batches
@@ -218,12 +220,16 @@ def main() -> None:
     print(torch.cuda.get_device_name() if bench.on_gpu else "No GPU", "with", machine())
     print_row(["Workload", "Engine", "Tokens a second", "Over Marian's best", "Warm-up, s"], header=True)
     for workload in options.workloads:
-        if workload == "bulk":
-            bench.decoding("in bulk", len(bench.pairs), list(BULK_BATCHES))
-        elif workload == "one":
-            bench.decoding("one sentence", SINGLE_SENTENCES, [1])
-        else:
-            bench.training(workload)
+        try:
+            if workload == "bulk":
+                bench.decoding("in bulk", len(bench.pairs), list(BULK_BATCHES))
+            elif workload == "one":
+                bench.decoding("one sentence", SINGLE_SENTENCES, [1])
+            else:
+                bench.training(workload)
+        except Exception:
+            traceback.print_exc()
+            bench.failures.append(f"ours ({workload})")
     if bench.failures:
         print("Did not run:", "; ".join(bench.failures))
     sys.exit(any(name.startswith("ours") for name in bench.failures))

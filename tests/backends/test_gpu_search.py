@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -146,3 +147,12 @@ def test_every_kernel_compiles_for_an_ampere_card_and_fits_its_shared_memory():
     assert result.returncode == 0, result.stderr
     shared = dict(line.split() for line in result.stdout.splitlines())
     assert len(shared) == 13 and max(map(int, shared.values())) <= 99 * 1024
+
+
+def test_a_model_that_moves_or_trains_frees_the_memory_of_its_search():
+    model, _ = ending_twins()
+    for leave in (model.half, lambda: model.backend.standing_in(model.train())):
+        search = weakref.ref(model.backend.decoding(model).searches.latest)
+        assert search()
+        leave()
+        assert search() is None

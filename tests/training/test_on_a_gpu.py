@@ -1,10 +1,14 @@
 """`train` as it runs on a GPU."""
 
+import multiprocessing
+import subprocess
+import sys
+
 import pytest
 import torch
 from gpu_models import needs_a_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
-from training_runs import same_weights, toy_train, weights
+from training_runs import before_call, same_weights, toy_train, weights
 
 from vanilla_transformer import run_demo
 from vanilla_transformer.data.demo_corpus import demo_corpus
@@ -40,7 +44,15 @@ def test_the_loop_reads_from_the_device_only_when_it_logs(tmp_path, monkeypatch)
     assert [step for step in range(2, 24) if counts[step] > counts[step - 1]] == [10, 20]
 
 
-def test_workers_prepare_the_same_batches(tmp_path):
+def test_workers_prepare_the_same_batches_and_outlast_a_schedulers_signal(tmp_path, monkeypatch):
+    def signal_the_workers(*_):
+        for worker in set(multiprocessing.active_children()) - others:
+            subprocess.run([sys.executable, "-c", f"import os; os.kill({worker.pid}, 15)"], check=True)
+
+    others = set(multiprocessing.active_children())
+    before_call(
+        monkeypatch.setattr, "vanilla_transformer.training.loop.muon.Muon.step", 25, signal_the_workers
+    )
     for workers in (0, 2):
         toy_train(tmp_path / str(workers), dataloader_num_workers=workers)
     assert same_weights(tmp_path / "0", tmp_path / "2")

@@ -40,7 +40,7 @@ EAGER = 'attn_implementation is "eager"'
 
 # By model: the digest of its weights, and what `generate` has packed from them.
 _kept: weakref.WeakKeyDictionary[Any, tuple[int, KernelDecoding]] = weakref.WeakKeyDictionary()
-_on_gpus: weakref.WeakKeyDictionary[Any, Searches] = weakref.WeakKeyDictionary()
+_on_gpus: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Searches]] = weakref.WeakKeyDictionary()
 _code_as_imported = Snapshot([VanillaTransformerForConditionalGeneration])
 # It is kept from now on, so that a later edit of the files cannot count.
 store.source_digest(*store.PROGRAM_SOURCES)
@@ -75,7 +75,8 @@ class FastBackend(Backend):
         _guard_forks()
         if model.training:  # its weights are about to change
             _kept.pop(model, None)
-            _leave_the_gpu(model)
+            for searches in _on_gpus.pop(model, ()):  # and training needs their memory
+                searches.latest = None
         return lending(model, loss_only)
 
     def needs_fixed_shapes(self) -> bool:
@@ -103,7 +104,6 @@ def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
             raise Unsupported(EAGER)
         if support.is_meant_for(model.device) or model.device.type != "cpu":
             return _on_a_gpu(model)
-        _leave_the_gpu(model)
         if precision == "fp32" and model.dtype != torch.float32:
             raise Unsupported(f"its weights are {model.dtype}")
         found = model.findings.get(model, ("program", model.dtype), lambda: _program_or_reason(model))
@@ -139,14 +139,8 @@ def _on_a_gpu(model: Any) -> Decoding:
     if isinstance(found, str):
         raise Unsupported(found)
     found.in_dtype(support.computing_dtype(next(model.parameters())))
-    _on_gpus[model] = found
+    _on_gpus.setdefault(model, weakref.WeakSet()).add(found)
     return GpuDecoding(model, found)
-
-
-def _leave_the_gpu(model: Any) -> None:
-    """Frees the memory that its search keeps."""
-    if searches := _on_gpus.pop(model, None):
-        searches.by_dtype.clear()
 
 
 def decoding_for_long_sentences(model: Any) -> Decoding:

@@ -16,7 +16,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import datasets
 import pyarrow as pa
@@ -25,8 +25,6 @@ from tqdm.auto import tqdm
 
 from vanilla_transformer.errors import UserError
 from vanilla_transformer.files import written_whole
-
-Findings = TypeVar("Findings")
 
 SIZE_VARIABLE, DEFAULT_GIGABYTES = "VANILLA_TRANSFORMER_CACHE_GB", 10
 ABANDONED_SECONDS = 60  # a draft is written in one go, so one that has rested this long has no writer

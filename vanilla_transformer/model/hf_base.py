@@ -71,6 +71,14 @@ class VanillaTransformerPreTrainedModel(PreTrainedModel):
         with usual_modes(folder):
             super().save_pretrained(save_directory, *arguments, **options)
 
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """Behind `to`, `cpu` and the like. What was found out may hold memory on the device that is left."""
+        before = self.device, self.dtype
+        super()._apply(*arguments, **options)
+        if (self.device, self.dtype) != before:
+            self.findings = Findings()
+        return self
+
     def _init_weights(self, module: nn.Module) -> None:
         # The paper names no scheme. Half of Xavier's scale starts each sublayer small beside its
         # residual, which keeps a post-norm stack stable.

@@ -55,8 +55,10 @@ class Findings:
         if if_restless is not None and changes > RESTLESS and changes % RESTLESS_PAUSE:
             return if_restless
         with _lock:
-            known = self._answers[question] = Snapshot(model, weights), find()
-        return known[1]
+            latest = self._answers.get(question)
+            if latest is None or latest is known:  # or another thread has just found it
+                latest = self._answers[question] = Snapshot(model, weights), find()
+        return latest[1]
 
 
 def still_snapshot(model: nn.Module, weights: bool) -> Snapshot:

@@ -6,11 +6,10 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite.binding as llvm
 
-Result = TypeVar("Result")
 CPU_INFO = Path("/proc/cpuinfo")
 _lock = threading.RLock()
 

@@ -1,15 +1,12 @@
 """Work that only the first of several processes does."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 
 from vanilla_transformer.errors import UserError
-
-Result = TypeVar("Result")
 
 
 def on_main_process[Result](work: Callable[[], Result]) -> Result:

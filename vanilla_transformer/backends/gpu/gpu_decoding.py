@@ -1,5 +1,6 @@
 """A model's search on the GPU's kernels. Torch does what they do not cover, such as sampling and scoring."""
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from vanilla_transformer.runtime.program import Unsupported
 
 
 class Searches:
-    """What is known of one model, and its search in each type. It must not refer to the model itself."""
+    """What is known of one model, and its search in the latest type. It must not refer to the model."""
 
     def __init__(self, model: Any) -> None:
         if any(map(has_hooks, model.modules())):
@@ -27,16 +28,17 @@ class Searches:
         if logits.kind != "linear":
             raise Unsupported(NOT_THE_PAPERS)
         self.found = find_stacks(logits.inputs[0])[:2], logits.arrays, traced_length(model)
-        self.by_dtype: dict[torch.dtype, Any] = {}
+        self.latest: Any = None
+        self.lock = threading.Lock()
 
     def in_dtype(self, dtype: torch.dtype) -> Any:
         if dtype not in support.DTYPES:
             raise Unsupported(f"its weights are {dtype}")
-        search = self.by_dtype.get(dtype)
-        if search is None or search.weights.have_moved():
-            with torch.inference_mode(False), torch.no_grad():
-                search = support.gpu_module("gpu_search").GpuSearch(*self.found, dtype)
-            self.by_dtype = {dtype: search}
+        with self.lock:
+            search = self.latest
+            if search is None or search.weights.dtype != dtype or search.weights.have_moved():
+                with torch.inference_mode(False), torch.no_grad():
+                    search = self.latest = support.gpu_module("gpu_search").GpuSearch(*self.found, dtype)
         return search
 
 

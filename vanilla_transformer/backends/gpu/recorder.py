@@ -1,14 +1,14 @@
 """Records work as a CUDA graph and replays it, as launching a small kernel takes longer than running it."""
 
-import weakref
-from collections.abc import Callable, Hashable
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-STREAMS = 32  # that torch hands out in turn
-
-_recorders: weakref.WeakSet["Recorder"] = weakref.WeakSet()
+_recording = threading.Lock()  # torch allows one at a time in a process
 
 
 class Recorder:
@@ -41,18 +41,28 @@ class Recorder:
     def _record(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         if not self._recordings:
             torch.cuda.empty_cache()  # nothing else frees the memory of recorders that are gone
-            # cuBLAS keeps one workspace for each stream, which must last as long as these recordings.
-            taken = [other._stream for other in _recorders]
-            streams = [torch.cuda.Stream(self.device) for _ in range(STREAMS)]
-            self._stream = next((stream for stream in streams if stream not in taken), streams[0])
-            self._pool = torch.cuda.graph_pool_handle()
-            _recorders.add(self)
+            self._stream, self._pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.current_blas_handle()  # a thread cannot make one while it records
-        with torch.cuda.stream(self._stream):
+        with _undisturbed(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
                 graph.capture_end()
         return graph, result
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    with _recording:
+        was_collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph would break the new one
+        torch.cuda.current_blas_handle()  # a thread cannot make one while it records
+        # As torch's compiler does. cuBLAS then takes its workspace from the recording's own memory.
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            yield
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+            if was_collecting:
+                gc.enable()

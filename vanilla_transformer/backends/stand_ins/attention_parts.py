@@ -1,6 +1,8 @@
 """The stand-in for attention."""
 
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,8 +23,14 @@ from vanilla_transformer.model.scope import Layout, Scope
 from vanilla_transformer.runtime.products.packed import Kind
 from vanilla_transformer.runtime.program import Unsupported
 
-# Not cuDNN, which torch prefers on new cards. It plans anew for each shape, and so for most batches.
-ANY_SHAPE = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_choosing = threading.Lock()  # torch's choice of kernels is one for the whole process
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """torch prefers it on new cards, but it plans anew for each shape, and so for most batches."""
+    with _choosing, sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 class FusedAttention(StandIn):
@@ -67,7 +75,7 @@ class FusedAttention(StandIn):
         queries, keys, values = [
             layout.split_heads(x, heads) for layout, x in zip(layouts, rows, strict=True)
         ]
-        with sdpa_kernel(ANY_SHAPE) if queries.is_cuda else nullcontext():
+        with _without_cudnn() if queries.is_cuda else nullcontext():
             attended = nn.functional.scaled_dot_product_attention(
                 queries, keys, values, scope.mask, scale=scale
             )

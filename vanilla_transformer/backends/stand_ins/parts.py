@@ -12,6 +12,7 @@ from vanilla_transformer.backends.stand_ins.dropout import cheap_dropout
 from vanilla_transformer.backends.stand_ins.fused_loss import Products, deferred_logits
 from vanilla_transformer.backends.stand_ins.launching import suits_the_kernels
 from vanilla_transformer.backends.stand_ins.layer_parts import FusedDecoderLayer, FusedEncoderLayer
+from vanilla_transformer.backends.stand_ins.sampled_softmax import is_sampling
 from vanilla_transformer.backends.stand_ins.stand_in import (
     Pass,
     StandIn,
@@ -114,11 +115,10 @@ class FusedOutput(KernelLinear):
                 bias,
                 partial(kernel_module("linears").KernelProducts, this_pass.products, is_reused=True),
             )
+        is_on_a_gpu = support.is_meant_for(x.device) and not support.obstacle(x.device)
         if (
-            support.is_meant_for(x.device)
-            and weight.dtype in support.DTYPES
-            and not support.obstacle(x.device)
-        ):
+            is_on_a_gpu and weight.dtype in support.DTYPES and not is_sampling()
+        ):  # it is compiled for one size
             return deferred_logits(x, weight, bias, support.gpu_module("gpu_loss").GpuProducts)
         return deferred_logits(x, weight, bias, Products)
 

@@ -30,10 +30,7 @@ class FusedStacks(StandIn):
         self.training: Any = None
 
     def is_wanted(self, products: Kind | None) -> bool:
-        if not support.is_meant_for(self.module.device):
-            self.training = None  # frees the GPU that the model has left
-            return False
-        return self.module.training
+        return self.module.training and support.is_meant_for(self.module.device)
 
     def usual_inputs(self, inputs: tuple, keywords: dict[str, Any]) -> tuple | None:
         others = (value for name, value in keywords.items() if name not in (*KNOWN_KEYWORDS, "return_dict"))

@@ -181,7 +181,7 @@ class Tracer(TorchDispatchMode):
         if alpha != 1:
             y = self.on_mul(y, alpha) if isinstance(y, Symbol) or self._is_weight(y) else y * alpha
         if isinstance(x, Symbol) and x.node.kind == "scores" and self._is_constant(y):
-            if not ((y == 0) | (y <= MASKED_SCORE)).all():
+            if not ((y == 0) | (y <= _masked_score(x))).all():
                 raise Unsupported("it adds a bias to attention's scores")
             return self.on_masked_fill(x, y != 0, -math.inf)
         return self._combine("add", x, y)
@@ -255,7 +255,7 @@ class Tracer(TorchDispatchMode):
 
     def on_masked_fill(self, x: Any, forbidden: Any, value: Any) -> Symbol:
         node, filler = _attention(x, "scores"), self._scalar(value)
-        if filler is None or filler > MASKED_SCORE or not self._is_constant(forbidden):
+        if filler is None or filler > _masked_score(x) or not self._is_constant(forbidden):
             raise Unsupported("it masks attention in a new way")
         heads, scale, earlier = node.settings
         masks = {earlier, self._name_mask(x, ~forbidden)} - {EVERY_KEY}
@@ -299,6 +299,10 @@ class Tracer(TorchDispatchMode):
             if not self.given_masks and (allowed == _causal(scores)).all():
                 return CAUSAL
         raise Unsupported("it masks attention in a new way")
+
+
+def _masked_score(scores: Symbol) -> float:
+    return max(MASKED_SCORE, torch.finfo(scores.dtype).min)
 
 
 def _causal(scores: Symbol) -> Tensor:

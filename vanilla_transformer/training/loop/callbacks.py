@@ -77,10 +77,18 @@ class Pace(TrainerCallback):
             raise KeyboardInterrupt
 
 
-def leave_the_process_group(worker: int) -> None:
-    """A stop signal to the whole group would kill the loader's workers before the step has been saved."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
+def stop_only_for_the_parent(worker: int) -> None:
+    """In a loader's worker. A scheduler signals every process, and the step must still be finished."""
+    numbers = {signal.SIGINT, signal.SIGTERM}
+
+    def wait() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=wait, daemon=True).start()
 
 
 class SetEpoch(TrainerCallback):

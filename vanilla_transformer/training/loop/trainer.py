@@ -28,7 +28,7 @@ from vanilla_transformer.backends.stand_ins.precision import int16_products
 from vanilla_transformer.backends.stand_ins.sampled_softmax import chances_of_being_drawn, sampling_outputs
 from vanilla_transformer.checkpoints.ownership import HISTORY
 from vanilla_transformer.checkpoints.saving import save_model
-from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch, leave_the_process_group
+from vanilla_transformer.training.loop.callbacks import Pace, Progress, SetEpoch, stop_only_for_the_parent
 from vanilla_transformer.training.loop.clock import Clock
 from vanilla_transformer.training.loop.collating import both_ways
 from vanilla_transformer.training.loop.late_data import LateData
@@ -185,7 +185,7 @@ class TranslationTrainer(Seq2SeqTrainer):
             persistent_workers=has_workers,
             # Other ways to start one would import the user's script again.
             multiprocessing_context="fork" if has_workers and sys.platform == "linux" else None,
-            worker_init_fn=leave_the_process_group,
+            worker_init_fn=stop_only_for_the_parent,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
             # Drawing from the global generator would change a resumed run's dropout masks.
             generator=torch.Generator(),
