@@ -5,11 +5,13 @@
 Rates are target tokens a second, in bf16, with 37,000 words and the corpus's sentence lengths. Weights are
 seeded, so a batch's translations are forced to its references' mean length. Every engine has met each shape
 before it is timed, and Marian's fastest setting counts. The exit status is 1 if one of our engines fails.
+Ours has its GPU kernels on, unless VANILLA_TRANSFORMER_GPU_KERNELS=0.
 `--device cpu --workloads tiny bulk one --decoder tiny --scale 0.02` rehearses the script without a GPU.
 """
 
 import argparse
 import functools
+import os
 import random
 import statistics
 import sys
@@ -27,6 +29,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from vanilla_transformer import VanillaTransformerConfig, read_corpus
+from vanilla_transformer.backends.gpu import support
 from vanilla_transformer.data.tokenizer import train_tokenizer
 from vanilla_transformer.training.plan.recipes import count_parameters
 
@@ -216,6 +219,7 @@ def main() -> None:
     options = parse_options()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no CUDA GPU here. --help shows how to rehearse on the CPU.")
+    os.environ.setdefault(support.SWITCH, "1")
     bench = Bench(options)
     print(torch.cuda.get_device_name() if bench.on_gpu else "No GPU", "with", machine())
     print_row(["Workload", "Engine", "Tokens a second", "Over Marian's best", "Warm-up, s"], header=True)

@@ -19,6 +19,7 @@ def take_the_cpu_for_a_gpu(setattr):
 @pytest.fixture
 def gpu_kernels(monkeypatch):
     triton = pytest.importorskip("triton")
+    monkeypatch.setenv(support.SWITCH, "1")
     if not HAS_A_GPU:
         if not triton.knobs.runtime.interpret:
             pytest.skip("needs a CUDA GPU or TRITON_INTERPRET=1")

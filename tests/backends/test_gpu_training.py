@@ -185,8 +185,9 @@ def test_a_changed_model_runs_as_written(change, monkeypatch):
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("is_changed", [False, True])
-def test_a_step_on_a_mirrored_batch_never_waits(is_changed):
+@pytest.mark.parametrize(("is_changed", "switch"), [(False, "1"), (True, "1"), (False, "0")])
+def test_a_step_on_a_mirrored_batch_never_waits(is_changed, switch, monkeypatch):
+    monkeypatch.setenv(support.SWITCH, switch)
     model, _ = training_twins(dropout=0.1, learned_positions=True)
     if is_changed:
         with_another_activation(model, None)
@@ -198,4 +199,4 @@ def test_a_step_on_a_mirrored_batch_never_waits(is_changed):
                 model(**batch, num_items_in_batch=batch["labels"].ne(-100).sum()).loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert bool(kernels_of(model)) != is_changed
+    assert bool(kernels_of(model)) == (switch == "1" and not is_changed)

@@ -11,8 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from training_runs import before_call, same_weights, toy_train, weights
 
 from vanilla_transformer import run_demo
+from vanilla_transformer.backends.gpu import support
 from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.training.loop.trainer import TranslationTrainer
+
+with_and_without_kernels = pytest.mark.parametrize("switch", ["0", "1"])
 
 
 class Reads(TorchDispatchMode):
@@ -59,12 +62,16 @@ def test_workers_prepare_the_same_batches_and_outlast_a_schedulers_signal(tmp_pa
 
 
 @needs_a_gpu
-def test_the_demo_learns_on_a_gpu(tmp_path):
+@with_and_without_kernels
+def test_the_demo_learns_on_a_gpu(tmp_path, switch, monkeypatch):
+    monkeypatch.setenv(support.SWITCH, switch)
     assert run_demo(tmp_path) >= 0.95
 
 
 @needs_a_gpu
-def test_a_run_resumes_and_is_fine_tuned_on_a_gpu(tmp_path, monkeypatch):
+@with_and_without_kernels
+def test_a_run_resumes_and_is_fine_tuned_on_a_gpu(tmp_path, switch, monkeypatch):
+    monkeypatch.setenv(support.SWITCH, switch)
     save, on_the_gpu = TranslationTrainer._save_checkpoint, {"use_cpu": False, "save_steps": 8}
 
     def save_and_stop(*arguments):

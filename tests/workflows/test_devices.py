@@ -13,6 +13,7 @@ from toy_models import gradients, search_options, sentences, toy_batch, toy_mode
 
 from vanilla_transformer import describe_backend
 from vanilla_transformer.backends.devices import default_device
+from vanilla_transformer.backends.gpu import support
 from vanilla_transformer.backends.mirrored import to_device
 from vanilla_transformer.data.demo_corpus import demo_corpus
 from vanilla_transformer.model.steps import TorchDecoding
@@ -153,3 +154,11 @@ def test_a_gpu_is_planned_by_its_card(properties, teraflops, preset, batch_token
 def test_apples_gpu_is_used_only_if_it_is_asked_for(found, used, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: found and torch.device(found))
     assert default_device().type == used
+
+
+def test_the_gpus_kernels_run_only_if_they_are_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv(support.SWITCH, raising=False)
+    assert not support.is_meant_for(torch.device("cuda"))
+    monkeypatch.setenv(support.SWITCH, "1")
+    assert support.is_meant_for(torch.device("cuda")) and not support.is_meant_for(torch.device("cpu"))

@@ -102,8 +102,10 @@ def choose_decoding(model: Any, precision: str, keep: bool = False) -> Decoding:
     try:
         if _is_eager(model):
             raise Unsupported(EAGER)
-        if support.is_meant_for(model.device) or model.device.type != "cpu":
+        if support.is_meant_for(model.device):
             return _on_a_gpu(model)
+        if model.device.type != "cpu":
+            raise Unsupported(f"the kernels are for the CPU, and it is on {model.device}")
         if precision == "fp32" and model.dtype != torch.float32:
             raise Unsupported(f"its weights are {model.dtype}")
         found = model.findings.get(model, ("program", model.dtype), lambda: _program_or_reason(model))

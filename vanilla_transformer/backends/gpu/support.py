@@ -1,6 +1,7 @@
 """Whether the Triton kernels can run on a device. Triton is imported only once there is one that suits."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -10,6 +11,7 @@ import torch
 
 from vanilla_transformer.errors import one_line
 
+SWITCH = "VANILLA_TRANSFORMER_GPU_KERNELS"  # they are off by default, as they have not run on a GPU
 OLDEST_CAPABILITY = 8, 0  # Ampere, as Triton itself requires
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -19,14 +21,12 @@ def gpu_module(name: str) -> ModuleType:
 
 
 def is_meant_for(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type == "cuda" and torch.version.cuda is not None and os.environ.get(SWITCH) == "1"
 
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """A clause about a model on that device, or None if nothing stands in the way."""
-    if not is_meant_for(device) or torch.version.cuda is None:
-        return f"the kernels are for CPUs and NVIDIA's GPUs, and it is on {device}"
+    """On a device that they are meant for: a clause about the model, or None if nothing stands in the way."""
     if torch.cuda.get_device_capability(device) < OLDEST_CAPABILITY:
         return "its GPU is older than Triton supports"
     try:

@@ -21,7 +21,6 @@ from transformers import (
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import PrinterCallback
 
-from vanilla_transformer.backends.gpu import support
 from vanilla_transformer.backends.mirrored import to_device
 from vanilla_transformer.backends.stand_ins.memory import keeping_freed_memory
 from vanilla_transformer.backends.stand_ins.precision import int16_products
@@ -198,7 +197,7 @@ class TranslationTrainer(Seq2SeqTrainer):
         elif self.plan.addition_share and self.schedule.progress >= self.plan.addition_start:
             seed = [self.args.seed, self.state.global_step, self.args.process_index]
             batches = self.late_data.added_to(batches, seed, self.state.global_step)
-        if support.is_meant_for(self.args.device) and not self.args.torch_compile:
+        if self.args.device.type == "cuda" and not self.args.torch_compile:
             batches = (
                 {name: to_device(ids, self.args.device) for name, ids in batch.items()} for batch in batches
             )
