@@ -93,7 +93,12 @@ def ask(api, *bodies):
 
 
 def test_a_full_queue_refuses(english, monkeypatch):
-    api = Api(Pairs([english], {}))
+    def slowly(*arguments):
+        time.sleep(0.3)  # or the first could be answered before the last has arrived
+        return translate(*arguments)
+
+    api, translate = Api(Pairs([english], {})), answers.translate
+    monkeypatch.setattr(answers, "translate", slowly)
     monkeypatch.setattr(gate, "MAX_REQUESTS", 2)
     assert [answer.status_code for answer in ask(api, *[FIELDS] * 3)] == [200, 200, 429]
     monkeypatch.setattr(gate, "MAX_HELD_BYTES", 50_000)

@@ -69,7 +69,8 @@ class TranslationTrainer(Seq2SeqTrainer):
         self.plan, self.schedule, self.selection = run.state.plan, run.state.schedule, run.state.selection
         self.weights = [weight.detach() for weight in self.model.parameters()]
         self.last_good_weights = [weight.clone() for weight in self.weights]
-        self.last_good_step, self.summed_loss = 0, torch.zeros((), device=args.device)
+        self.last_good_step, self.last_saved_step = 0, -1
+        self.summed_loss = torch.zeros((), device=args.device)
 
         saves_by_clock = not options.keys() & {"save_steps", "save_strategy"}
         self.notes, self.late_data = run.state.notes, LateData(run, clock, self._score)
@@ -241,7 +242,8 @@ class TranslationTrainer(Seq2SeqTrainer):
             with sampling_outputs(self.chances):
                 loss = super().training_step(model, inputs, num_items_in_batch)
         self.summed_loss += loss
-        is_due = (self.state.global_step + 1) % STEPS_BETWEEN_CHECKS == 0
+        step = self.state.global_step
+        is_due = (step + 1) % STEPS_BETWEEN_CHECKS == 0 or step == self.last_saved_step
         if is_due and self.accelerator.sync_gradients:
             self._check_the_loss()
         return loss
@@ -297,7 +299,7 @@ class TranslationTrainer(Seq2SeqTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if not torch.stack([weight.isfinite().all() for weight in self.weights]).all():
             raise Diverged
-        name = f"checkpoint-{self.state.global_step}"
+        name, self.last_saved_step = f"checkpoint-{self.state.global_step}", self.state.global_step
         staged = self.folder.staging / name
         with self.clock.timing("saving"), self.folder.writing():
             super()._save_checkpoint(model, trial)
