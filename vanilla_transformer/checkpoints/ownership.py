@@ -40,7 +40,7 @@ def read_json(file: Path) -> dict[str, Any]:
     """Empty if the file is missing or holds anything but a JSON object, as a user's file may."""
     try:
         content = json.loads(file.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return content if isinstance(content, dict) else {}
 

@@ -43,7 +43,7 @@ class Result:
 
     side: int
     instruction: Instruction
-    operands: list["Result | Need | None"]
+    operands: list[Result | Need | None]
     place: int = field(init=False)
 
     @property

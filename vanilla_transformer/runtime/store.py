@@ -52,7 +52,7 @@ def save(name: Any, key: Any, notes: Any, block: Any) -> bool:
             draft.chmod(0o600)  # the weights may be private
             file.write(HEAD.pack(_digest(ascii(key).encode()), _digest(text, block), len(text)) + text)
             file.write(block)
-    except (OSError, RuntimeError):  # the second for a user without a home folder
+    except OSError, RuntimeError:  # the second for a user without a home folder
         return False
     with suppress(OSError):  # another process is at it too
         _prune()

@@ -32,7 +32,7 @@ class Numeral(NamedTuple):
     scale: int = 1  # of a word after it, such as "million"
     scale_end: int = 0
 
-    def equals(self, other: "Numeral") -> bool:
+    def equals(self, other: Numeral) -> bool:
         # Which words scale a number is not known for every language.
         if self.scale == other.scale or (1 in (self.scale, other.scale) and self.values & other.values):
             return not set(map(str, self.values)).isdisjoint(map(str, other.values))  # 2.60 is not 2.6

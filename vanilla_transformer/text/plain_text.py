@@ -26,7 +26,7 @@ class Mark:
     end: int
     opening: str
     closing: str = ""
-    inside: list["Mark"] = field(default_factory=list)
+    inside: list[Mark] = field(default_factory=list)
     space_before: bool = False
     space_after: bool = False
     parts_words: bool = False  # it takes the place of a space

@@ -22,7 +22,7 @@ class Span:
     end: int
     role: Role
     kind: str  # a key of PATTERNS
-    partner: "Span | None" = None
+    partner: Span | None = None
 
 
 BLOCK_TAGS = set(

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from vanilla_transformer.errors import UserError, one_line
 from vanilla_transformer.model.decoding import Choice, Decoding, ModelFacts
@@ -18,7 +18,6 @@ from vanilla_transformer.runtime.driving.workspace import TooLong
 from vanilla_transformer.translation.quick_start import Origin, Prepared, code_is_as_on_disk
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 PRECISIONS = ("fp32", "bf16", "int8")
 REMEMBERED_OPTIONS = 100
@@ -122,12 +121,12 @@ class Engine:
         """The log-probability of each target token."""
         return self._run(lambda decoding: decoding.score(sources, targets))
 
-    def source_attention(
+    def source_attention[Result](
         self, sources: list[list[int]], targets: list[list[int]], reduce: Callable[[Any], Result]
     ) -> list[Result]:
         return self._run(lambda decoding: decoding.source_attention(sources, targets, reduce))
 
-    def _run(self, work: Callable[[Decoding], Result]) -> Result:
+    def _run[Result](self, work: Callable[[Decoding], Result]) -> Result:
         decoding = self.decoding()
         try:
             with nullcontext() if isinstance(decoding, KernelDecoding) else self._torch_precision():

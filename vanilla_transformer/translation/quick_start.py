@@ -29,7 +29,7 @@ class Origin(NamedTuple):
     files: list[tuple]
 
     @classmethod
-    def of(cls, checkpoint: str | os.PathLike[str], revision: str | None) -> "Origin | None":
+    def of(cls, checkpoint: str | os.PathLike[str], revision: str | None) -> Origin | None:
         """None if there is no plain checkpoint there. The loader then says why, or finds an adapter."""
         name = os.path.expanduser(checkpoint)  # noqa: PTH111 (a Hub id is not a path)
         try:

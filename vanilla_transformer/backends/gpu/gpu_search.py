@@ -76,6 +76,6 @@ class GpuSearch:
             if any(new > room for new, room in zip(sizes, old, strict=True)):
                 self.seating = None  # frees it first
                 self.seating = Seating(
-                    self.weights, self.head, Sizes(*map(max, sizes, old, SMALLEST)), self.length
+                    self.weights, self.head, Sizes(*map(max, sizes, old, SMALLEST, strict=True)), self.length
                 )
             return self.seating.search(sources, limits, options)

@@ -19,7 +19,7 @@ DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
 
 
 def deferred_logits(
-    x: Tensor, weight: Tensor, bias: Tensor | None, products: Callable[..., "Products"]
+    x: Tensor, weight: Tensor, bias: Tensor | None, products: Callable[..., Products]
 ) -> Tensor:
     logits = _Placeholder.apply(x, weight, bias).as_subclass(DeferredLogits)
     logits.operands, logits.products = (x, weight, bias), products
@@ -30,7 +30,7 @@ class DeferredLogits(Tensor):
     """Logits that are not computed yet. Cross-entropy does without them, and any other use computes them."""
 
     operands: tuple[Any, ...]
-    products: Callable[..., "Products"]
+    products: Callable[..., Products]
 
     @cached_property
     def computed(self) -> Tensor:

@@ -24,7 +24,7 @@ EVERY_KEY, CAUSAL = "every key", "causal"  # a trace names a mask so, or by its 
 
 
 @contextmanager
-def tracing(module: nn.Module, with_gradients: bool = False) -> Iterator["Tracer"]:
+def tracing(module: nn.Module, with_gradients: bool = False) -> Iterator[Tracer]:
     """Inside, the module may be called on symbols. Whatever goes wrong is raised as `Unsupported`.
 
     With `with_gradients`, so is anything that stops or replaces a gradient.

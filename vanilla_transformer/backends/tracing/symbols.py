@@ -17,7 +17,7 @@ class Node:
     """
 
     kind: str
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
     arrays: tuple[Any, ...]  # parameters and constants
     settings: tuple[Any, ...]
     width: int
@@ -38,7 +38,7 @@ class Symbol(Tensor):
     held: Storage
     geometry: Tensor
 
-    def __new__(cls, held: Storage, geometry: Tensor, dtype: torch.dtype) -> "Symbol":
+    def __new__(cls, held: Storage, geometry: Tensor, dtype: torch.dtype) -> Symbol:
         symbol: Any = Tensor._make_wrapper_subclass(
             cls, geometry.shape, dtype=dtype, device=torch.device("cpu")
         )

@@ -83,7 +83,7 @@ def trace_pair(model: Any, forward: Callable[..., Tensor], with_gradients: bool 
     with tracing(model, with_gradients):
         results = result(*(min(length, short) for short in SHORT_LENGTHS)), result(length, length)
         short, long = map(_operations, results)
-    if len(short) != len(long) or not all(map(_is_the_same, short, long)):
+    if len(short) != len(long) or not all(map(_is_the_same, short, long, strict=True)):
         raise Unsupported("what it computes depends on the length of the sentence")
     return results[1]
 

@@ -78,7 +78,7 @@ def _look_up(name: str, revision: str | None) -> DatasetModule:
         # Where the Hub fails, `datasets` takes its newest copy, of any revision. Here it finds none.
         with tempfile.TemporaryDirectory() as no_cache:
             return dataset_module_factory(name, revision=revision, cache_dir=no_cache)
-    except (FileNotFoundDatasetsError, EmptyDatasetError, RuntimeError, ValueError):
+    except FileNotFoundDatasetsError, EmptyDatasetError, RuntimeError, ValueError:
         raise  # the Hub answered
     except Exception as error:  # network errors share no narrower base
         raise ConnectionError(error) from error

@@ -26,7 +26,7 @@ class PaddedPairs(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.encoded)
 
-    def unvaried(self) -> "PaddedPairs":
+    def unvaried(self) -> PaddedPairs:
         return PaddedPairs(self.encoded, self.pad_token_id)
 
     def count_tokens(self, column: str, vocabulary: int) -> Tensor:

@@ -36,7 +36,7 @@ class Machine:
     batch_tokens: int = BATCH_TOKENS  # the most on one device; larger updates are accumulated
 
     @classmethod
-    def of(cls, device: torch.device, processes: int) -> "Machine":
+    def of(cls, device: torch.device, processes: int) -> Machine:
         precision = "bf16" if has_fast_bf16(device) else "fp32"
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)

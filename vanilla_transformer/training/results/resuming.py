@@ -79,5 +79,5 @@ def _is_whole(checkpoint: Path) -> bool:
     try:
         digests = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
         return all(file_digest(checkpoint / name) == digest for name, digest in digests.items())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False

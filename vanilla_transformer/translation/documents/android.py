@@ -84,7 +84,7 @@ def _give_quantities(plurals: Any, language: str | None) -> None:
     items = {item.get("quantity"): item for item in children(plurals, "item")}
     try:
         rule = babel.Locale.parse(language, sep="-").plural_form
-    except (TypeError, ValueError, babel.UnknownLocaleError):
+    except TypeError, ValueError, babel.UnknownLocaleError:
         return
     if (other := items.get("other")) is None:
         return

@@ -137,7 +137,7 @@ def _language_fields(fields: dict[str, str], has_plurals: bool, document: Docume
     if (has_plurals or stated) and (changes or not PLURAL_FORMS.search(stated)):
         try:
             rule = get_plural(changes.get("Language") or fields.get("Language") or "en").plural_forms
-        except (ValueError, UnknownLocaleError):
+        except ValueError, UnknownLocaleError:
             rule = get_plural("en").plural_forms
         changes["Plural-Forms"] = rule
     return changes
