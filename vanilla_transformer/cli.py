@@ -203,8 +203,7 @@ def build_parser(more_train_options: argparse.ArgumentParser | None = None, leni
 
     add = add_command(translate, "Translate text line by line, or a document.")
     add_translator_options(add)
-    # With nargs="?", Python 3.11 would not find FILE after an option.
-    add("file", metavar="[FILE]", help="default: standard input").required = False
+    add("file", nargs="?", metavar="FILE", help="default: standard input")
     add("--output", metavar="FILE", help="default: standard output")
     add("--overwrite", action="store_true", help="replace the output file if it exists")
     add("--encoding", help="the input's encoding (default: detected); the output is UTF-8")
