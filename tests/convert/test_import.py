@@ -71,7 +71,6 @@ def test_an_imported_model_equals_the_original(tmp_path, form):
     torch.testing.assert_close(ours.loss, theirs.loss)
 
     del batch["labels"]
-    marian.config.vocab_size = marian.config.decoder_vocab_size  # transformers 5.17's beam search reads it
     for options in ({"num_beams": 1}, {}):
         expected = marian.generate(**batch, **options)
         assert model.generate(**batch, **options).tolist() == expected.tolist()

@@ -25,7 +25,6 @@ def opus(request, tmp_path_factory):
 
 def test_translations_and_scores_are_marians(opus):
     translator, marian, tokenizer = opus
-    marian.config.vocab_size = marian.config.decoder_vocab_size  # transformers 5.17's beam search reads it
     assert translator.translate(SOURCES, raw=True) == [generated(marian, tokenizer, text) for text in SOURCES]
     for source, target, values in zip(
         SOURCES, TARGETS, translator.token_log_probs(SOURCES, TARGETS), strict=True

@@ -9,7 +9,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Seq2SeqTrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks, is_tensorboard_available
 
@@ -182,6 +181,4 @@ def build_arguments(
         arguments.dataloader_num_workers = max(0, min(MOST_WORKERS, spare_cores))
     # One GPU a process: Trainer would otherwise use DataParallel, which cannot divide token batches.
     arguments._n_gpu = min(arguments.n_gpu, 1)
-    if arguments.device.type == "cpu":  # not "cpu:0", onto which transformers 5.17 cannot load an optimiser
-        arguments._setup_devices = torch.device("cpu")
     return arguments
