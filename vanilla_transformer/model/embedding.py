@@ -34,8 +34,8 @@ class LearnedPositions(nn.Embedding):
     """The alternative of Table 3, row E."""
 
     def forward(self, positions: Tensor) -> Tensor:
-        # In training they count from 0, so there is no need to wait for a GPU to tell their values.
-        may_not_fit = not self.training or positions.shape[-1] > self.num_embeddings
+        # Reading them means waiting for a GPU. In a training step they count from 0, so their number tells.
+        may_not_fit = positions.is_cpu or not self.training or positions.shape[-1] > self.num_embeddings
         if may_not_fit and not torch.compiler.is_compiling() and (positions >= self.num_embeddings).any():
             raise ValueError(
                 f"A sequence of {int(positions.max()) + 1} tokens is longer than this model's learned "

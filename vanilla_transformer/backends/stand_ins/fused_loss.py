@@ -14,7 +14,7 @@ from vanilla_transformer.backends.stand_ins.sampled_softmax import is_sampling, 
 from vanilla_transformer.model.loss import IGNORED
 
 CHUNK_ROWS = {"cpu": 512}  # few enough logits to stay in the processor's cache
-LARGE_CHUNK_ROWS = 8192  # elsewhere, enough to keep the device busy
+LARGE_CHUNK_ROWS = 4096  # elsewhere, enough to keep the device busy
 DESCRIBING = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
 
 
