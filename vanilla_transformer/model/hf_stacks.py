@@ -98,8 +98,9 @@ class Call:
         self.wants_maps = asked("output_attentions")
         self.wants_dict = asked("return_dict")
         self.states: list[Tensor] | None = [] if asked("output_hidden_states") else None
-        is_traced = on_trial.get() if not is_compiling() else not options.get("skip_padding")
-        self.may_pack = stack.training and not is_traced
+        # A trace needs the plain grid. Under a compiler, the caller knows whether shapes may vary.
+        may_vary = bool(options.get("skip_padding")) if is_compiling() else not on_trial.get()
+        self.may_pack = stack.training and may_vary
 
     def source(self, real: Tensor) -> Side:
         layout = Layout.packed(real) if self.may_pack else Layout(*real.shape)

@@ -130,9 +130,8 @@ class VanillaTransformerForConditionalGeneration(VanillaTransformerPreTrainedMod
                 decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
             if self.training and cache is None and not self.backend.needs_fixed_shapes():
                 needed = positions_that_labels_need(labels, decoder_attention_mask)
-        cells = (
-            None if needed is None else Layout.packed(needed).cells
-        )  # now, before a GPU has work to finish
+        # Before the stacks, after which a GPU would have work to finish first.
+        cells = None if needed is None else Layout.packed(needed).cells
 
         with self.backend.standing_in(self, loss_only):
             outputs = self.model(

@@ -64,8 +64,8 @@ def join(
 
 
 class Weights:
-    """The linears' are copies in the type that they compute in. `refresh` reads them all anew, which takes a
-    fraction of a millisecond, so no change to a weight can be missed.
+    """The linears' are copies in the type that they compute in. `refresh` reads them all anew, so no
+    change to a weight can be missed.
     """
 
     def __init__(self, stacks: Sequence[Stack], dtype: torch.dtype) -> None:

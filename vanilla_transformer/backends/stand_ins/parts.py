@@ -116,9 +116,8 @@ class FusedOutput(KernelLinear):
                 partial(kernel_module("linears").KernelProducts, this_pass.products, is_reused=True),
             )
         is_on_a_gpu = support.is_meant_for(x.device) and not support.obstacle(x.device)
-        if (
-            is_on_a_gpu and weight.dtype in support.DTYPES and not is_sampling()
-        ):  # it is compiled for one size
+        # The GPU's kernel is compiled for one size of vocabulary, and each sample has another.
+        if is_on_a_gpu and weight.dtype in support.DTYPES and not is_sampling():
             return deferred_logits(x, weight, bias, support.gpu_module("gpu_loss").GpuProducts)
         return deferred_logits(x, weight, bias, Products)
 

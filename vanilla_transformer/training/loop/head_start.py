@@ -1,5 +1,5 @@
 """Starting weights that spare a new model its slowest lessons: which words belong together, and that the
-decoder should look them up in the source. docs/benchmarks.md has what each is worth.
+decoder should look them up in the source. docs/benchmarks.md has what they are worth.
 """
 
 from collections.abc import Iterable
